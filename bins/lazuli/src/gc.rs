@@ -56,7 +56,8 @@ impl Flags {
             terminal.confirm("Release these for good?", "--silent").await?;
         }
         terminal.note(Note::Working, "Reading the cluster again, and releasing what is still orphaned");
-        let outcome = Box::pin(found.release(&inspector, session.globals.timeout)).await;
+        let outcome =
+            Box::pin(found.release(&inspector, session.globals.timeout, session.interruption())).await;
         session.result(&found, || found.outcome_lines())?;
         outcome?;
         if found.released.len() < found.orphans.len() {

@@ -160,7 +160,7 @@ impl Flags {
     fn options(self, session: &Session) -> Result<Options> {
         let secret = self.cloud_config.as_deref().map(ConfigFile::read).transpose()?.map(Config::Secret);
         Ok(Options {
-            namespace: session.globals.namespace.clone(),
+            namespace: session.namespace().into(),
             cluster_name: self.cluster_name,
             components: self.components,
             images: self.image,

@@ -18,7 +18,6 @@ mod uninstall;
 use std::process::ExitCode;
 
 use clap::Parser;
-use lazuli_error::{Error, Kind, Subject};
 
 use self::{
     failure::Outcome,
@@ -73,11 +72,12 @@ async fn main() -> ExitCode {
         Err(error) => return ExitCode::from(u8::from(error.print().is_err() || error.use_stderr())),
     };
     let session = Session::new(cli.globals);
-    let interrupted = Error::new(Kind::Transient, Subject::Caller, "interrupted before the end")
-        .with_advice("What was done stays done. Run the command again to go on.");
     let outcome = tokio::select! {
         outcome = Box::pin(cli.command.run(&session)) => outcome,
-        Ok(()) = tokio::signal::ctrl_c() => Err(interrupted.into()),
+        () = session.cancellation() => {
+            session.terminal.end_line();
+            Err(lazuli_install::interrupted().into())
+        }
     };
     session.terminal.finish();
     outcome.unwrap_or_else(|failure| {

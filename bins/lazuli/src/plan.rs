@@ -38,9 +38,8 @@ pub(crate) struct Flags {
 impl Flags {
     pub(crate) async fn run(self, session: &Session) -> Outcome {
         let client = session.connect().await?;
-        let given =
-            Some(session.globals.namespace.as_str()).filter(|it| *it != lazuli_install::DEFAULT_NAMESPACE);
-        let manifests = self.manifests(given.unwrap_or(client.default_namespace())).await?;
+        let namespace = session.globals.namespace.as_deref().unwrap_or(client.default_namespace());
+        let manifests = self.manifests(namespace).await?;
         let inspector = self.provider.connect(session, client).await?;
         let plan = in_time(session, inspector.plan(manifests.as_ref())).await??;
         if session.globals.output == Format::Text && AutoStream::choice(&io::stdout()) != ColorChoice::Never {

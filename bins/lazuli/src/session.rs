@@ -1,6 +1,12 @@
 //! The flags that every command takes, and the connection that they describe.
 
-use std::{env, path::PathBuf, time::Duration};
+use std::{
+    env,
+    future::pending,
+    path::PathBuf,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use kube::{
     Client, Config,
@@ -26,10 +32,9 @@ pub(crate) struct Globals {
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
 
-    /// The namespace of the install.
-    #[arg(long, short, global = true, default_value = lazuli_install::DEFAULT_NAMESPACE, value_name = "NAME")]
-    #[arg(value_parser = dns_label)]
-    pub(crate) namespace: String,
+    /// The namespace of the install, by default lazuli-system. For `plan`, that of the Services in its files.
+    #[arg(long, short, global = true, value_parser = dns_label, value_name = "NAME")]
+    pub(crate) namespace: Option<String>,
 
     /// How long to wait for the cluster and Azure to finish. Time at a prompt does not count.
     #[arg(long, global = true, default_value = "5m", value_parser = duration, value_name = "DURATION")]
@@ -52,15 +57,43 @@ fn dns_label(name: &str) -> Result<String, &'static str> {
     fits.then(|| name.into()).ok_or("a namespace is up to 63 lower-case letters, digits and inner dashes")
 }
 
+async fn ctrl_c() {
+    // Without a handler, the signal itself ends the process.
+    if tokio::signal::ctrl_c().await.is_err() {
+        pending().await
+    }
+}
+
 /// What a command is given.
 pub(crate) struct Session {
     pub(crate) globals: Globals,
     pub(crate) terminal: Terminal,
+    /// Whether the command hears Ctrl-C itself.
+    is_listening: AtomicBool,
 }
 
 impl Session {
     pub(crate) fn new(globals: Globals) -> Self {
-        Self { globals, terminal: Terminal::new() }
+        Self { globals, terminal: Terminal::new(), is_listening: AtomicBool::new(false) }
+    }
+
+    /// The namespace of the install.
+    pub(crate) fn namespace(&self) -> &str {
+        self.globals.namespace.as_deref().unwrap_or(lazuli_install::DEFAULT_NAMESPACE)
+    }
+
+    /// Ctrl-C, for a command that has something to put away and to tell before it ends.
+    pub(crate) async fn interruption(&self) {
+        self.is_listening.store(true, Ordering::Relaxed);
+        ctrl_c().await;
+    }
+
+    /// The Ctrl-C that ends a command where it stands: the second, if the command hears the first.
+    pub(crate) async fn cancellation(&self) {
+        ctrl_c().await;
+        if self.is_listening.load(Ordering::Relaxed) {
+            ctrl_c().await;
+        }
     }
 
     /// A client for a server that has just answered. One that is away is a single error, here.

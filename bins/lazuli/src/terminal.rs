@@ -67,9 +67,8 @@ impl Terminal {
     pub(crate) fn diagnose(&self, diagnostic: &dyn miette::Diagnostic) {
         use miette::ReportHandler;
         self.finish();
-        // A log is searched by line, so only a terminal gets wrapped text.
-        let options = miette::MietteHandlerOpts::new().wrap_lines(io::stderr().is_terminal());
-        let handler = options.break_words(false).build();
+        // A log is searched by line, and a command in the advice is copied as one.
+        let handler = miette::MietteHandlerOpts::new().wrap_lines(false).build();
         anstream::eprint!("{}", std::fmt::from_fn(|f| handler.debug(diagnostic, f)));
     }
 
@@ -87,8 +86,18 @@ impl Terminal {
         let (sender, answer) = tokio::sync::oneshot::channel();
         std::thread::spawn(move || sender.send(io::stdin().lines().next()));
         match answer.await {
-            Ok(Some(Ok(line))) if matches!(line.trim().to_lowercase().as_str(), "y" | "yes") => Ok(()),
-            _ => Err(refusal("it was not confirmed").with_advice(advice)),
+            Ok(Some(Ok(line))) if matches!(line.trim().to_lowercase().as_str(), "y" | "yes") => return Ok(()),
+            Ok(None) => self.end_line(),
+            _ => {}
+        }
+        Err(refusal("it was not confirmed").with_advice(advice))
+    }
+
+    /// Ctrl-C and Ctrl-D leave a terminal's cursor in the middle of a line.
+    pub(crate) fn end_line(&self) {
+        self.finish();
+        if io::stderr().is_terminal() {
+            anstream::eprintln!();
         }
     }
 

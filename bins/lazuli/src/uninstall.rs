@@ -3,7 +3,7 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use lazuli_error::Errors;
-use lazuli_install::Note;
+use lazuli_install::{Note, interrupted};
 use lazuli_uninstall::{Fate, Item, LoadBalancers, Options, Report, Uninstall};
 use serde_json::json;
 
@@ -69,7 +69,7 @@ enum Policy {
 
 impl Flags {
     pub(crate) async fn run(self, session: &Session) -> Outcome {
-        let (terminal, namespace) = (&session.terminal, &session.globals.namespace);
+        let (terminal, namespace) = (&session.terminal, session.namespace());
         let progress = |note, text: &str| terminal.note(note, text);
         let prepare = async {
             let client = session.connect().await.map_err(|error| Errors::from_iter([error]))?;
@@ -83,15 +83,16 @@ impl Flags {
                     terminal.tell(lines(uninstall.report()));
                     terminal.confirm(&self.question(namespace), "--silent").await?;
                 }
-                uninstall.run().await
+                uninstall.run_until(session.interruption()).await
             }
         };
 
         let outcome = report.clone().into_result();
         session.result(&self.to_json(&report, &outcome), || lines(&report))?;
         let count = |is: fn(&Fate) -> bool| report.items.values().filter(|fate| is(fate)).count();
+        let was_interrupted = report.errors.causes().iter().any(|cause| cause.error == interrupted());
         match outcome.map_err(Failure::from) {
-            Err(failure) if self.ignore_errors => failure.show(terminal),
+            Err(failure) if self.ignore_errors && !was_interrupted => failure.show(terminal),
             Err(failure) => return Err(failure),
             Ok(()) if self.dry_run => terminal.tell(["This was a dry run: nothing was changed.".into()]),
             Ok(()) if count(|fate| *fate == Fate::Removed) == 0 => {
@@ -106,7 +107,7 @@ impl Flags {
 
     fn options(&self, session: &Session) -> Options {
         Options {
-            namespace: session.globals.namespace.clone(),
+            namespace: session.namespace().into(),
             load_balancers: self.load_balancers.map(|policy| match policy {
                 Policy::Delete => LoadBalancers::Delete,
                 Policy::Keep => LoadBalancers::Keep,

@@ -8,7 +8,7 @@ use lazuli_azure::{Arm, CloudConfig, Options, ResourceId, WriteGate};
 use lazuli_error::{Error, Kind, Result, Subject};
 use lazuli_install::{Progress, list_all, read_cloud_config};
 use lazuli_load_balancer::{Cluster, Orphan, Reconciler, Report, Settings, read_cluster};
-use lazuli_machines::{MachineId, Machines, labels};
+use lazuli_machines::Machines;
 use lazuli_pod_network::{Member, routes};
 
 use crate::{Overrides, setup::Setup};
@@ -101,47 +101,6 @@ pub(crate) async fn read_only(config: &CloudConfig) -> Result<Arm> {
     let refusal = || Error::new(Kind::Blocked, Subject::Caller, "this command only reads");
     let gate: WriteGate = Arc::new(move || Box::pin(async move { Err(refusal()) }));
     Arm::connect_from_workstation(config, Options { write_gate: Some(gate), ..Options::default() }).await
-}
-
-/// Every Node, less what is bulky.
-pub(crate) async fn nodes(client: &Client) -> Result<Vec<Node>> {
-    let slim = |mut node: Node| {
-        node.metadata.managed_fields = None;
-        node.status.iter_mut().for_each(|status| status.images = None);
-        [node]
-    };
-    list_all(&Api::all(client.clone()), "Node", "", slim).await
-}
-
-/// The machine of a Node that a cloud provider looks after.
-pub(crate) fn machine_of(node: &Node) -> Option<MachineId> {
-    let id = node.spec.as_ref()?.provider_id.as_deref();
-    MachineId::from_provider_id(id.filter(|_| !labels::is_unmanaged(id, node.labels()))?)
-}
-
-/// An error if the cluster has machines, and the configuration is about none of them.
-pub(crate) fn check_same_cluster(nodes: &[Node], config: &CloudConfig) -> Result<()> {
-    let home = config.cluster_group();
-    let belongs = |node: &Node| {
-        let named = node.labels().get(labels::RESOURCE_GROUP);
-        machine_of(node).is_some_and(|machine| {
-            machine.group() == home
-                || named.is_some_and(|name| machine.group() == ResourceId::group(home.subscription(), name))
-        })
-    };
-    let ids = nodes.iter().filter_map(|node| node.spec.as_ref()?.provider_id.as_deref());
-    match ids.into_iter().find(|id| !id.is_empty()).filter(|_| !nodes.iter().any(belongs)) {
-        None => Ok(()),
-        Some(id) => Err(Error::new(
-            Kind::Blocked,
-            home.subject(),
-            format_args!("no Node runs in {home}; one is {id}"),
-        )
-        .with_code("OtherCluster")
-        .with_advice(
-            "Check that the kubeconfig's context and the cloud configuration are of the same cluster.",
-        )),
-    }
 }
 
 /// The Services that ask for a load balancer of the cloud provider's, or still hold one.

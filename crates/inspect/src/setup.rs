@@ -5,11 +5,9 @@ use std::path::PathBuf;
 use kube::Client;
 use lazuli_azure::CloudConfig;
 use lazuli_error::{Error, Kind, Result};
-use lazuli_install::{Arguments, Component, Note, Progress, Provider, Providers};
+use lazuli_install::{Arguments, Component, Note, Progress, Provider, Providers, some_of};
 use lazuli_load_balancer::{Limits, Settings};
 use lazuli_pod_network::{Cidrs, routes};
-
-use crate::text::some;
 
 /// What the user says, in place of what the cluster shows.
 #[derive(Clone, Debug, Default)]
@@ -119,7 +117,7 @@ fn agreed_name(providers: &Providers) -> Result<&str> {
     if active().all(|provider| provider.cluster_name() == Ok(name)) {
         return Ok(name);
     }
-    let problem = format!("is not given, and {} do not agree on it", some(active()));
+    let problem = format!("is not given, and {} do not agree on it", some_of(active()));
     Err(Error::invalid("--cluster-name", problem).with_advice("Pass this cluster's name."))
 }
 

@@ -25,16 +25,6 @@ pub(crate) fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
     if items.is_empty() { "<none>".into() } else { items.join(", ") }
 }
 
-/// The first few of what may be thousands.
-pub(crate) fn some(items: impl IntoIterator<Item = impl Display>) -> String {
-    let mut items = items.into_iter();
-    let first = listed(items.by_ref().take(5));
-    match items.count() {
-        0 => first,
-        rest => format!("{first} and {rest} more"),
-    }
-}
-
 /// `1 change`, `2 changes`.
 pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

@@ -25,6 +25,7 @@ mod arguments;
 mod cloud;
 mod component;
 mod flags;
+pub mod identity;
 mod image;
 mod listing;
 mod manifests;
@@ -35,10 +36,11 @@ mod progress;
 mod provider;
 mod rights;
 mod rollout;
+mod writer;
 
 pub use apply::Applied;
 pub use arguments::Arguments;
-pub use cloud::{connect_to_azure, read_cloud_config};
+pub use cloud::read_cloud_config;
 pub use component::Component;
 pub use image::Image;
 pub use listing::list_all;
@@ -46,9 +48,10 @@ pub use manifests::Manifest;
 pub use object::Address;
 pub use options::{Config, ConfigFile, Options, Surroundings};
 pub use plan::Install;
-pub use progress::{Note, Progress};
+pub use progress::{Note, Progress, interrupted, some_of};
 pub use provider::{ConfigSource, Implementation, Installer, Provider, Providers};
 pub use rights::Right;
+pub use writer::Writer;
 
 /// Where Lazuli is installed unless another namespace is named.
 pub const DEFAULT_NAMESPACE: &str = "lazuli-system";

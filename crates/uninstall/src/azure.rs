@@ -7,13 +7,17 @@ use std::{
 };
 
 use kube::Client;
-use lazuli_azure::ResourceId;
+use lazuli_azure::{CloudConfig, ResourceId};
 use lazuli_error::{Error, Errors, Kind, Result, Subject};
-use lazuli_install::{Provider, connect_to_azure};
+use lazuli_install::{
+    Provider, Writer,
+    identity::{bears_uid, check_same_cluster, nodes},
+    read_cloud_config, some_of,
+};
 use lazuli_load_balancer::{Phase, Reconciler, Report, Settings, read_cluster};
 use lazuli_machines::Machines;
 
-use crate::{Item, Options, report::some_of, services::Served};
+use crate::{Item, Options, services::Served};
 
 /// On the stopped controller manager: the place in Azure where the Services' resources were seen.
 pub(crate) const PLACE_ANNOTATION: &str = "lazuli.io/releasing-from";
@@ -23,7 +27,8 @@ const LONGEST_READ: Duration = Duration::from_secs(120);
 pub(crate) struct Azure {
     settings: Arc<Settings>,
     machines: Machines,
-    arm: lazuli_azure::Arm,
+    config: CloudConfig,
+    pub(crate) writer: Writer,
     node_selector: Option<String>,
     /// The cluster's name and resource group.
     pub(crate) place: String,
@@ -33,6 +38,19 @@ pub(crate) struct Azure {
     pub(crate) orphans: Vec<Item>,
     /// What could not be read.
     pub(crate) errors: Errors,
+    evidence: Evidence,
+}
+
+/// What shows that the Services' resources are in this place, or were. In another cluster's, they all look gone,
+/// and a public IP whose tag names a Service of the same name looks ours.
+enum Evidence {
+    /// Something is named after a Service's UID. For the Services with these UIDs, an address was not found.
+    For {
+        unfound: BTreeSet<String>,
+    },
+    /// No Service has an address or a resource to go by, and the Nodes do not speak against it.
+    Lacking,
+    Against,
 }
 
 impl Azure {
@@ -59,17 +77,20 @@ impl Azure {
                 }
             };
         let file = options.cloud_config.as_deref();
-        let (config, arm) = connect_to_azure(client, file, controller, Default::default()).await?;
+        let config = read_cloud_config(client, file, controller).await?;
+        let writer = Writer::connect(client, &config, || Ok(())).await?;
         let selector = controller.map(|controller| controller.arguments.get("node-filter-requirements"));
         let mut azure = Self {
             settings: Arc::new(Settings::new(&config, name)?),
-            machines: Machines::new(arm.clone()),
-            arm,
+            machines: Machines::new(writer.arm()),
+            writer,
             node_selector: selector.transpose()?.flatten().map(Into::into),
             place: format!("{name} in {}", config.load_balancer_group().as_str()),
             holdings: BTreeMap::new(),
             orphans: Vec::new(),
             errors: Errors::default(),
+            evidence: Evidence::Lacking,
+            config,
         };
         let report = azure.survey(client).await?;
         azure.errors = unread(&report).collect();
@@ -88,7 +109,10 @@ impl Azure {
     /// Of what the Services held, that which a new look shows to be gone. It is for after a release that failed.
     pub(crate) async fn gone(&self, client: &Client) -> Result<Vec<Item>> {
         let report = self.survey(client).await?;
-        if report.orphans.is_none() || unread(&report).next().is_some() {
+        if matches!(self.evidence, Evidence::Against)
+            || report.orphans.is_none()
+            || unread(&report).next().is_some()
+        {
             return Ok(Vec::new());
         }
         let orphaned = report.orphans.iter().flatten().flat_map(|orphan| &orphan.resources);
@@ -98,45 +122,96 @@ impl Azure {
 
     /// A new one each time, so that nothing read while the controller ran is believed.
     fn reconciler(&self) -> Reconciler {
-        Reconciler::new(self.settings.clone(), self.arm.clone(), self.machines.clone())
+        Reconciler::new(self.settings.clone(), self.writer.arm(), self.machines.clone())
     }
 
+    /// What is found in another cluster's place is left out.
     pub(crate) fn held_by(&self, service: &Served) -> impl Iterator<Item = Item> {
-        self.resources(service).map(item)
+        self.resources(service).filter(|_| !matches!(self.evidence, Evidence::Against)).map(item)
     }
 
     fn resources(&self, service: &Served) -> impl Iterator<Item = &ResourceId> {
         self.holdings.get(&service.uid).into_iter().flatten()
     }
 
-    /// Another cluster's configuration makes every resource look gone, and all would then leak.
-    pub(crate) fn check_place(&self, services: &[Served]) -> Result<()> {
-        let is_missing = |service: &&Served| {
+    /// Decides whether this is the Services' place. `was_seen` says that an earlier run found all of them here:
+    /// it may have released resources whose addresses it had no time to take off the Services.
+    pub(crate) async fn weigh(&mut self, client: &Client, services: &[Served], was_seen: bool) -> Result<()> {
+        // The controller may be just done with a Service that is leaving.
+        let is_unfound = |service: &&Served| {
             !service.ips.is_empty() && !service.is_leaving && self.resources(service).all(is_security_rule)
         };
-        let missing: Vec<_> = services.iter().filter(is_missing).map(|service| &service.address).collect();
-        if missing.is_empty() {
-            return Ok(());
+        self.evidence = if was_seen {
+            Evidence::For { unfound: BTreeSet::new() }
+        } else if self.holdings.iter().any(|(uid, held)| bears_uid(held, uid)) {
+            Evidence::For { unfound: services.iter().filter(is_unfound).map(|it| it.uid.clone()).collect() }
+        } else if has_addresses(services) || check_same_cluster(&nodes(client).await?, &self.config).is_err()
+        {
+            Evidence::Against
+        } else {
+            Evidence::Lacking
+        };
+        Ok(())
+    }
+
+    /// Whether every address was found, so that a later run may take what is missing for released.
+    pub(crate) fn has_found_all(&self) -> bool {
+        matches!(&self.evidence, Evidence::For { unfound } if unfound.is_empty())
+    }
+
+    /// Whether what it finds for these Services may be another cluster's.
+    fn is_foreign(&self, services: &[Served]) -> bool {
+        match self.evidence {
+            Evidence::For { .. } => false,
+            Evidence::Lacking => has_addresses(services),
+            Evidence::Against => true,
         }
-        let problem = format!(
-            "the cluster {} has nothing for {}, whose status holds an address",
-            self.place,
-            some_of(missing)
-        );
-        Err(Error::new(Kind::Blocked, Subject::setting("--cloud-config"), problem).with_advice(
-            "Check that --cloud-config is this cluster's. If the resources really are gone, pass --force.",
-        ))
+    }
+
+    /// The Services that no release here can prove released, and the error that says so.
+    pub(crate) fn unproven<'a>(&self, services: &'a [Served]) -> Option<(Vec<&'a Served>, Error)> {
+        let is_foreign = self.is_foreign(services);
+        let is_unproven = |service: &&Served| match &self.evidence {
+            Evidence::For { unfound } => unfound.contains(&service.uid),
+            _ => is_foreign && service.may_hold_resources(),
+        };
+        let unproven: Vec<_> = services.iter().filter(is_unproven).collect();
+        let names = some_of(unproven.iter().map(|service| &service.address));
+        let problem =
+            format!("the cluster {} has nothing for {names}, so no release can be verified", self.place);
+        let error = Error::new(Kind::Blocked, Subject::setting("--cloud-config"), problem)
+            .with_code("NotFoundInAzure")
+            .with_advice(
+                "Check that --cloud-config is this cluster's. If the resources really are gone, --force releases \
+                 those that were found, and then --load-balancers=keep ends the uninstall.",
+            );
+        // What could not be read says better why nothing was found.
+        let error = self.errors.causes().first().map_or(error, |cause| cause.error.clone());
+        (!unproven.is_empty()).then_some((unproven, error))
     }
 
     /// Each Service's outcome by UID, where `Ok` means that its resources were seen to be gone.
     pub(crate) async fn release(
         &self,
         client: &Client,
+        services: &[Served],
         patience: Duration,
     ) -> Result<BTreeMap<String, Result<()>>> {
-        let cluster = read_cluster(client, &self.settings, self.node_selector.clone()).await?;
-        Ok(self.reconciler().release_services(&cluster, patience).await)
+        let mut outcomes: BTreeMap<_, _> = if self.is_foreign(services) {
+            services.iter().map(|service| (service.uid.clone(), Ok(()))).collect()
+        } else {
+            let cluster = read_cluster(client, &self.settings, self.node_selector.clone()).await?;
+            self.reconciler().release_services(&cluster, patience).await
+        };
+        if let Some((unproven, error)) = self.unproven(services) {
+            outcomes.extend(unproven.iter().map(|service| (service.uid.clone(), Err(error.clone()))));
+        }
+        Ok(outcomes)
     }
+}
+
+fn has_addresses(services: &[Served]) -> bool {
+    services.iter().any(|service| !service.ips.is_empty())
 }
 
 /// The errors of reads. A survey writes nothing, so a refusal in it is one too.

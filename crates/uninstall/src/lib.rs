@@ -22,9 +22,11 @@ mod nodes;
 mod objects;
 mod plan;
 mod prepare;
+mod removal;
 mod report;
 mod run;
 mod services;
+mod settle;
 mod stop;
 mod survey;
 

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 
 use kube::ResourceExt;
 use lazuli_error::{Error, Kind, Result, Subject};
-use lazuli_install::{Component, Implementation, Installer, Provider};
+use lazuli_install::{Component, Implementation, Installer, Provider, some_of};
 use lazuli_node_lifecycle::retirement::NodeRetirement;
 
 use crate::{
     LoadBalancers, Options,
     nodes::Scope,
     objects::Query,
-    report::some_of,
     services::{Action, Served},
     stop::lease,
     survey::{self, Survey},
@@ -160,13 +159,7 @@ impl Plan {
             }
         }
         self.foreign.extend(by_installer.into_iter().map(|(installer, names)| {
-            Error::new(
-                Kind::Blocked,
-                Subject::Unknown,
-                format!("Lazuli was installed by {installer}: {}", some_of(names)),
-            )
-            .with_code("InstalledByAnother")
-            .with_advice("Remove it with that tool. This command removes only what `lazuli install` applied.")
+            not_ours(format!("Lazuli was installed by {installer}: {}", some_of(names)))
         }));
     }
 
@@ -212,6 +205,12 @@ impl Plan {
             self.held.insert(Component::NodeRetirer, "it is not known whether a Node is being retired");
         }
     }
+}
+
+pub(crate) fn not_ours(problem: String) -> Error {
+    Error::new(Kind::Blocked, Subject::Unknown, problem).with_code("InstalledByAnother").with_advice(
+        "Remove it with the tool that installed it. This command removes only what `lazuli install` applied.",
+    )
 }
 
 pub(crate) fn check_services(services: &[Served], action: Action, options: &Options) -> Result<()> {

@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use kube::Client;
 use lazuli_error::{Errors, Result};
-use lazuli_install::{Component, Installer, Note, Progress};
+use lazuli_install::{Component, Installer, Note, Progress, some_of};
 use tokio::time::Instant;
 
 use crate::{
@@ -13,7 +13,6 @@ use crate::{
     nodes::Marked,
     objects::{Found, Query},
     plan::Plan,
-    report::some_of,
     services::{Action, Served},
     stop::lease,
     survey::Survey,
@@ -69,6 +68,12 @@ impl<'a> Uninstall<'a> {
         for service in uninstall.plan.services.clone() {
             uninstall.foresee(&service);
         }
+        // `--force` goes past this, but the dry run must not promise what the run cannot do.
+        let azure = uninstall.azure.as_ref().filter(|_| uninstall.plan.action == Some(Action::Release));
+        if let Some((unproven, error)) = azure.and_then(|azure| azure.unproven(&uninstall.plan.services)) {
+            let marks = unproven.iter().flat_map(|service| service.marks_that_go(Action::Release));
+            uninstall.report.settle(marks, Err(error));
+        }
         let marks = survey.nodes.iter().flat_map(|node| node.marks(uninstall.plan.nodes));
         uninstall.report.set(marks, &Fate::Planned);
         let scope = uninstall.plan.nodes;
@@ -101,9 +106,13 @@ impl<'a> Uninstall<'a> {
     }
 
     async fn find_objects(&mut self, survey: &Survey) {
-        if self.plan.controller.is_some() && self.plan.heir.is_none() && self.plan.action.is_some() {
-            let manager = Component::ControllerManager.name();
+        let manager = Component::ControllerManager.name();
+        let is_last =
+            self.plan.controller.is_some() && self.plan.heir.is_none() && self.plan.action.is_some();
+        if is_last {
             self.leases.push(Query::new(lease("kube-system", manager)));
+        }
+        if is_last || self.plan.action == Some(Action::Release) {
             // AKS and its like take this one too.
             let locker = self.held(&lease("kube-system", LOCKER)).await;
             if self
@@ -150,7 +159,7 @@ impl<'a> Uninstall<'a> {
             return Ok(());
         }
         (self.progress)(Note::Working, "reading Azure");
-        let azure = match Azure::read(&self.client, options, plan.controller.as_ref()).await {
+        let mut azure = match Azure::read(&self.client, options, plan.controller.as_ref()).await {
             Err(error) if !releases && options.cloud_config.is_none() => {
                 self.plan.warnings.push(format!(
                     "only the addresses that stay are listed, and not their resources: {error}"
@@ -159,19 +168,16 @@ impl<'a> Uninstall<'a> {
             }
             read => read?,
         };
-        let unread = azure.errors.causes().iter().map(|cause| cause.error.clone());
-        if !releases {
-            self.plan
-                .warnings
-                .extend(unread.map(|error| format!("the list of what stays may have gaps: {error}")));
-        } else if azure.errors.causes().is_empty() {
-            // An earlier run may have released resources whose addresses it had no time to take off the Services.
+        let unread: Vec<_> = azure.errors.causes().iter().map(|cause| cause.error.clone()).collect();
+        if releases {
             let mut annotations = self.objects.iter().filter_map(|found| found.metadata.annotations.as_ref());
-            if !annotations.any(|all| all.get(PLACE_ANNOTATION) == Some(&azure.place)) {
-                self.plan.objections.extend(azure.check_place(&self.plan.services).err());
-            }
+            let was_seen = annotations.any(|all| all.get(PLACE_ANNOTATION) == Some(&azure.place));
+            azure.weigh(&self.client, &self.plan.services, was_seen).await?;
+            let unproven = azure.unproven(&self.plan.services).filter(|_| unread.is_empty());
+            self.plan.objections.extend(unread.into_iter().chain(unproven.map(|(_, error)| error)));
         } else {
-            self.plan.objections.extend(unread);
+            let gaps = unread.iter().map(|error| format!("the list of what stays may have gaps: {error}"));
+            self.plan.warnings.extend(gaps);
         }
         self.report
             .set(azure.orphans.clone(), &Fate::Kept("it belongs to no Service: see `lazuli gc`".into()));

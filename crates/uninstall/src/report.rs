@@ -101,13 +101,3 @@ impl Report {
 fn brief(error: &Error) -> String {
     error.code().unwrap_or(error.kind().reason()).into()
 }
-
-/// The first few of many, for a message.
-pub(crate) fn some_of(all: impl IntoIterator<Item = impl fmt::Display>) -> String {
-    let mut all = all.into_iter();
-    let first: Vec<_> = all.by_ref().take(5).map(|one| one.to_string()).collect();
-    match all.count() {
-        0 => first.join(", "),
-        more => format!("{} and {more} more", first.join(", ")),
-    }
-}

@@ -7,22 +7,13 @@ use kube::{
     ResourceExt,
     api::{Patch, PatchParams},
 };
-use lazuli_error::{Error, Kind, Result, Subject};
-use lazuli_install::{Component, Note};
+use lazuli_error::Result;
+use lazuli_install::{Component, Note, interrupted};
 use lazuli_node_lifecycle::retirement::FINALIZER;
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::{
-    Fate, Report, Uninstall,
-    azure::PLACE_ANNOTATION,
-    nodes,
-    objects::{Found, if_there},
-    plan::{check_retirements, check_services},
-    services::{self, Action, Served},
-    stop::lease,
-    survey,
-};
+use crate::{Fate, Report, Uninstall, nodes, objects::if_there, plan::check_retirements, survey};
 
 pub(crate) const POLL: Duration = Duration::from_millis(250);
 pub(crate) const AT_ONCE: usize = 16;
@@ -30,10 +21,37 @@ pub(crate) const AT_ONCE: usize = 16;
 /// What a step may still wait when earlier ones have used up the time.
 const LEAST_PATIENCE: Duration = Duration::from_secs(3);
 
+const HALFWAY: &str = "run this again to finish, or `lazuli install` to have a cloud provider again";
+
 impl Uninstall<'_> {
     /// Removes the install. The time allowed starts now.
-    pub async fn run(mut self) -> Report {
+    pub async fn run(self) -> Report {
+        self.run_until(std::future::pending()).await
+    }
+
+    /// Like [`run`](Self::run), but it ends early once `stop` has. What was not yet seen to be gone then remains.
+    pub async fn run_until(mut self, stop: impl Future<Output = ()>) -> Report {
         self.started = Instant::now();
+        let reason = tokio::select! {
+            () = self.steps() => "an earlier step failed",
+            () = stop => {
+                self.report.errors.push(interrupted());
+                if self.plan.controller.is_some() {
+                    (self.progress)(Note::Warning, HALFWAY);
+                }
+                if let Some(azure) = &self.azure {
+                    self.report.errors.keep(azure.writer.finish().await);
+                }
+                "interrupted"
+            }
+        };
+        for fate in self.report.items.values_mut().filter(|fate| **fate == Fate::Planned) {
+            *fate = Fate::Remains(reason.into());
+        }
+        self.report
+    }
+
+    async fn steps(&mut self) {
         if self.plan.owns_retirements && !self.plan.held.contains_key(&Component::NodeRetirer) {
             let settled = self.settle_retirements().await;
             if self.report.errors.keep(settled).is_none() {
@@ -49,20 +67,15 @@ impl Uninstall<'_> {
             if self.report.errors.keep(settled) != Some(true) {
                 let reason = "the Services are not settled";
                 self.plan.held.insert(Component::ControllerManager, reason);
-                let next = "run this again to finish, or `lazuli install` to have a cloud provider again";
-                (self.progress)(Note::Warning, next);
+                (self.progress)(Note::Warning, HALFWAY);
             }
         }
         self.remove_objects().await;
         self.clean_nodes().await;
         self.remove_namespace().await;
-        for fate in self.report.items.values_mut().filter(|fate| **fate == Fate::Planned) {
-            *fate = Fate::Remains("an earlier step failed".into());
-        }
-        self.report
     }
 
-    fn patience(&self) -> Duration {
+    pub(crate) fn patience(&self) -> Duration {
         const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
         self.options.timeout.saturating_sub(self.started.elapsed()).clamp(LEAST_PATIENCE, LONGEST)
     }
@@ -71,7 +84,7 @@ impl Uninstall<'_> {
         Instant::now() + self.patience()
     }
 
-    fn unless_forced(&self, check: Result<()>) -> Result<()> {
+    pub(crate) fn unless_forced(&self, check: Result<()>) -> Result<()> {
         if self.options.force { Ok(()) } else { check }
     }
 
@@ -97,104 +110,6 @@ impl Uninstall<'_> {
             if_there(answer, "remove our finalizer from", &address)?;
         }
         Ok(())
-    }
-
-    /// Whether every Service is settled.
-    async fn settle_services(&mut self, mut action: Action) -> Result<bool> {
-        if self.plan.controller.is_some() {
-            let place = self.azure.as_ref().filter(|_| action == Action::Release && !self.options.force);
-            let annotations = place.map_or(json!({}), |azure| json!({ PLACE_ANNOTATION: azure.place }));
-            self.stop(Component::ControllerManager, annotations).await?;
-        }
-        let mut renewer = None;
-        if self.plan.heir.is_none() {
-            let default = ("kube-system", Component::ControllerManager.name());
-            let (namespace, name) =
-                self.plan.controller.as_ref().map(|it| it.lease()).transpose()?.flatten().unwrap_or(default);
-            let lease = lease(namespace, name);
-            renewer = self.renewer(&lease).await?;
-            if renewer.is_none() && self.plan.controller.is_some() && !self.plan.services.is_empty() {
-                renewer = self.successor(&lease).await?;
-            }
-        }
-
-        let services = services::list(&self.client).await?;
-        if let Some(holder) = renewer {
-            if !services.is_empty() && (action == Action::Release || !self.options.force) {
-                let problem = format!("a controller manager that no pod shows is at work, as {holder}");
-                return Err(Error::new(Kind::Blocked, Subject::Unknown, problem).with_advice(
-                    "Stop it. If it is another provider that is to go on, pass --load-balancers=keep --force.",
-                ));
-            }
-            (self.progress)(
-                Note::Warning,
-                &format!("the controller manager {holder} goes on with the cluster"),
-            );
-            action = Action::HandOver;
-            (self.plan.action, self.plan.nodes.shutdown_taints) = (Some(action), false);
-            let leases = std::mem::take(&mut self.leases);
-            let theirs: Vec<_> =
-                self.objects.extract_if(.., |found| leases.iter().any(|it| it.covers(found))).collect();
-            self.report.set(theirs.iter().map(Found::item), &Fate::Kept(format!("for {holder}")));
-        } else if self.plan.controller.is_some() {
-            (self.progress)(Note::Done, "cloud-controller-manager has stopped");
-            self.unless_forced(check_services(&services, action, &self.options))?;
-        }
-
-        // The Services are as the controller left them, which may not be as the first look found them.
-        self.report.items.retain(|item, fate| match item.kind.as_str() {
-            "Service" => item.part.is_none(),
-            "Azure" => *fate != Fate::Planned,
-            _ => true,
-        });
-        services.iter().for_each(|service| self.foresee(service));
-        let (count, released) = (services.len(), self.release(services, action).await?);
-        let client = &self.client;
-        let unmarking =
-            released.iter().map(async |it| (it.marks_that_go(action), it.unmark(client, action).await));
-        let mut is_settled = released.len() == count;
-        for (marks, outcome) in stream::iter(unmarking).buffer_unordered(AT_ONCE).collect::<Vec<_>>().await {
-            is_settled &= self.report.settle(marks, outcome);
-        }
-        Ok(is_settled)
-    }
-
-    /// Releases the Services' Azure resources, if that is the action. Returns those whose marks may go.
-    async fn release(&mut self, services: Vec<Served>, action: Action) -> Result<Vec<Served>> {
-        if action != Action::Release || !services.iter().any(Served::may_hold_resources) {
-            return Ok(services);
-        }
-        let again = |problem: &str| {
-            Error::new(Kind::Conflict, Subject::Unknown, problem).with_advice("Run this again.")
-        };
-        let azure = self.azure.as_ref().ok_or_else(|| again("a Service got a load balancer meanwhile"))?;
-        (self.progress)(Note::Working, "releasing the Services' Azure resources");
-        let mut outcomes = azure.release(&self.client, self.patience()).await?;
-
-        let mut results: Vec<_> = services
-            .into_iter()
-            .map(|service| {
-                let outcome = outcomes
-                    .remove(&service.uid)
-                    .unwrap_or_else(|| Err(again("a Service changed meanwhile")));
-                (outcome.map_err(|error| error.during(format_args!("release {}", service.address))), service)
-            })
-            .collect();
-        // A resource that two Services share is gone only if both are released, so failures have the last word.
-        results.sort_by_key(|(outcome, _)| outcome.is_err());
-        let has_failed = results.iter().any(|(outcome, _)| outcome.is_err());
-        let mut released = Vec::new();
-        for (outcome, service) in results {
-            let marks = if outcome.is_ok() { Vec::new() } else { service.marks_that_go(action) };
-            if self.report.settle(azure.held_by(&service).chain(marks), outcome) {
-                released.push(service);
-            }
-        }
-        if has_failed {
-            let gone = self.report.errors.keep(azure.gone(&self.client).await);
-            self.report.set(gone.into_iter().flatten(), &Fate::Removed);
-        }
-        Ok(released)
     }
 
     async fn remove_objects(&mut self) {

@@ -8,14 +8,13 @@ use kube::{
     api::{DynamicObject, Patch, PatchParams},
 };
 use lazuli_error::{Error, Kind, Result};
-use lazuli_install::{Address, COMPONENT, Component, INSTANCE, Note, list_all};
+use lazuli_install::{Address, COMPONENT, Component, INSTANCE, Note, list_all, some_of};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::{
     Fate, Uninstall,
     objects::{Found, Query, if_there},
-    report::some_of,
     run::POLL,
 };
 

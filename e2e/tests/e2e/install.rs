@@ -1,9 +1,12 @@
 //! `lazuli install`, and each binary with the arguments and the account that it is given.
 
+use std::time::Duration;
+
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Node};
 use kube::{Api, Config, api::Patch, config::Kubeconfig};
+use lazuli_azure_sim::Fault;
 use lazuli_e2e::{Running, Said, World, load_balancer};
-use lazuli_testbed::{Context, Result, ensure, eventually};
+use lazuli_testbed::{Context, Process, Result, Signal, ensure, eventually};
 use serde_json::{Value, json};
 
 pub(crate) const ALL: &str =
@@ -30,6 +33,27 @@ pub(crate) async fn chart(world: &World, image: &str, arguments: &[&str]) -> Res
 
 pub(crate) async fn kubectl(world: &World, line: &str) -> Result<String> {
     world.plane.kubectl(&line.split_whitespace().collect::<Vec<_>>()).await
+}
+
+/// Presses Ctrl-C during a command's first write to Azure, for which it must hold the Lease that is shared with
+/// AKS, and which it must then give back. Returns what it printed.
+pub(crate) async fn interrupt_while_writing(world: &World, line: &str) -> Result<String> {
+    let holder = "get -n kube-system lease aks-managed-resource-locker -o jsonpath={.spec.holderIdentity}";
+    let stall = world.sim.inject(Fault::delay(Duration::from_secs(3600)).writes());
+    let command = Process::start(world.lazuli_command(&line.split(' ').collect::<Vec<_>>())?.as_std_mut())?;
+    let writes = async || (stall.fired() > 0).then_some(()).context("it has not");
+    command.while_running(eventually("it writes", writes)).await?;
+    let during = kubectl(world, holder).await?;
+    command.signal(Signal::INT)?;
+    let (code, log) = (command.exited().await?.code(), command.log()?);
+    stall.lift();
+    let after = kubectl(world, holder).await?;
+    ensure!(
+        !during.is_empty() && after.is_empty(),
+        "the Lease was held by {during:?}, then {after:?}:\n{log}"
+    );
+    ensure!(code == Some(1) && log.contains("interrupted"), "{log}");
+    Ok(log)
 }
 
 /// Passes the probes of its pod, and has been refused nothing.

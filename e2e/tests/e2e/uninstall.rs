@@ -1,6 +1,6 @@
 //! `lazuli uninstall`: exit code 0 means that all of the install was seen to be gone, and nothing else was touched.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use kube::ResourceExt;
 use lazuli_azure_sim::Fault;
@@ -8,7 +8,7 @@ use lazuli_e2e::{Machinery, Running, Said, World, internal, load_balancer};
 use lazuli_testbed::{Context, Kubelet, Process, Result, Signal, ensure, eventually, rule};
 use serde_json::json;
 
-use crate::install::{ALL, chart, is_well, kubectl};
+use crate::install::{ALL, chart, interrupt_while_writing, is_well, kubectl};
 
 const MANAGER: &str = "cloud-controller-manager";
 const DELETE: &str = "uninstall --silent --load-balancers=delete";
@@ -63,17 +63,23 @@ fn failed_once(said: Said, cause: &str) -> Result<Said> {
 #[tokio::test]
 async fn a_deletion_of_load_balancers_that_is_interrupted_is_finished_by_the_next_run() -> Result {
     let (world, _machinery, manager) = serving("--cloud-config=azure.json").await?;
-    let before = (traces(&world).await?, world.inventory());
     let mut wrong = world.config.clone();
     wrong["loadBalancerResourceGroup"] = "elsewhere".into();
     wrong["resourceGroup"] = "elsewhere".into();
-    world.sim.put(
-        &format!(
-            "/subscriptions/{}/resourceGroups/elsewhere",
-            wrong["subscriptionId"].as_str().context("none")?
-        ),
-        json!({ "location": wrong["location"] }),
-    )?;
+    let group = format!(
+        "/subscriptions/{}/resourceGroups/elsewhere",
+        wrong["subscriptionId"].as_str().context("none")?
+    );
+    world.sim.put(&group, json!({ "location": wrong["location"] }))?;
+    // That cluster has the same name, and a Service `web` too.
+    let theirs = json!({
+        "location": wrong["location"], "sku": { "name": "Standard" },
+        "tags": { "k8s-azure-cluster-name": "kubernetes", "k8s-azure-service": "default/web" },
+        "properties": { "publicIPAllocationMethod": "Static" },
+    });
+    let ip = format!("{group}/providers/Microsoft.Network/publicIPAddresses/kubernetes-a{}", "1".repeat(31));
+    world.sim.put(&ip, theirs)?;
+    let before = (traces(&world).await?, world.inventory());
     world.plane.folder().write("wrong.json", wrong.to_string())?;
     for (line, refusal) in [
         ("uninstall --silent", "Services hold Azure resources: Service default/db"),
@@ -92,15 +98,30 @@ async fn a_deletion_of_load_balancers_that_is_interrupted_is_finished_by_the_nex
         .saying(&["to remove  Azure", "no cloud provider"])?;
     assert_eq!((traces(&world).await?, world.inventory()), before);
 
+    // What was never found is not seen to be gone, whatever is forced.
+    let forced = format!("{DELETE} --force --cloud-config=wrong.json");
+    world.lazuli_line(&format!("{forced} --dry-run")).await?.exited(1)?.saying(&["remains    address"])?;
+    let said = world.stopping(MANAGER, &manager, world.lazuli_line(&forced)).await?;
+    failed_once(said, "NotFoundInAzure: the cluster")?
+        .exited(1)?
+        .saying(&["remains    address", "remains    Deployment"])?;
+    assert_eq!(world.inventory(), before.1);
+    assert!(world.sim.remove(&ip), "the other cluster has lost its address");
+
+    let log = interrupt_while_writing(&world, &format!("{DELETE} --ignore-errors")).await?;
+    for line in ["remains    Azure", "remains    address", "remains    Deployment"] {
+        assert!(log.contains(line), "{log}");
+    }
+
     // It is killed when Azure is empty and the Services do not say so yet, which is the worst moment.
-    let slow = world.sim.inject(Fault::delay(std::time::Duration::from_millis(500)).reads());
+    let slow = world.sim.inject(Fault::delay(Duration::from_millis(500)).reads());
     let uninstall =
         Process::start(world.lazuli_command(&DELETE.split(' ').collect::<Vec<_>>())?.as_std_mut())?;
     let emptied = eventually("the public IP is gone", async || {
         ensure!(world.inventory().public_ips.is_empty(), "{}", world.inventory());
         uninstall.signal(Signal::KILL)
     });
-    world.stopping(MANAGER, &manager, emptied).await?;
+    emptied.await?;
     assert!(!uninstall.exited().await?.success());
     assert_eq!(world.services().get("web").await?.finalizers().len(), 1);
     slow.lift();
@@ -153,6 +174,11 @@ async fn kept_load_balancers_serve_on_and_no_service_changes_while_a_controller_
     }))
     .await?;
     assert_eq!((world.inventory(), world.sim.writes()), (azure, 0));
+
+    // That provider is a Lazuli, though its image bears the Go provider's name.
+    chart(&world, "registry.example/azure-cloud-controller-manager:0.1.0", &[]).await?;
+    let said = world.lazuli_line("uninstall --silent").await?;
+    failed_once(said, "from the Helm release azure")?.exited(1)?;
     Ok(())
 }
 

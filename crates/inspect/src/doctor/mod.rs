@@ -11,12 +11,16 @@ use k8s_openapi::api::core::v1::{Node, Service};
 use kube::Client;
 use lazuli_azure::{CloudConfig, Credential};
 use lazuli_error::Result;
-use lazuli_install::{Note, Progress, read_cloud_config};
+use lazuli_install::{
+    Note, Progress,
+    identity::{check_same_cluster, nodes},
+    read_cloud_config,
+};
 
 pub use self::check::{Area, Check, Checkup, Verdict};
 use crate::{
     Inspector, Overrides, Remark,
-    inspector::{check_same_cluster, nodes, services},
+    inspector::services,
     setup::Setup,
     text::{counted, listed},
 };
@@ -56,13 +60,10 @@ impl Checkup {
         };
 
         progress(Note::Working, "Checking Azure");
-        if checkup
-            .keep(Area::Credentials, sign_in(&inspector).await)
-            .map(|check| checkup.checks.push(check))
-            .is_none()
-        {
+        let Some(signed_in) = checkup.keep(Area::Credentials, sign_in(&inspector).await) else {
             return Ok(checkup.ended("Azure did not let us in"));
-        }
+        };
+        checkup.checks.push(signed_in);
         let (found, checks) = resources::check(&inspector).await;
         checkup.checks.extend(checks);
         checkup.checks.extend(permissions::check(&inspector, &objects, &found).await);

@@ -6,11 +6,12 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use lazuli_azure::{BackendPoolType, Credential, ManagedIdentity, ResourceId};
 use lazuli_error::Result;
+use lazuli_install::identity::machine_of;
 use lazuli_machines::labels::is_control_plane;
 use serde_json::Value;
 
 use super::{Area, Check, Objects, Verdict, annotation, is_on, resources::Found};
-use crate::{Inspector, inspector::machine_of, text::listed};
+use crate::{Inspector, text::listed};
 
 const AREA: Area = Area::Permissions;
 /// A provider that may run anywhere is judged by this many of its hosts.

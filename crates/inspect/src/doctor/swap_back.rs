@@ -11,6 +11,7 @@ use kube::ResourceExt;
 use lazuli_azure::{Document, ResourceId, VmType};
 use lazuli_error::Result;
 use lazuli_install::{Component, Implementation};
+use lazuli_install::{identity::machine_of, some_of};
 use lazuli_load_balancer::{Phase, READY_CONDITION, Report};
 use lazuli_machines::labels::NO_NEW_FLOWS_TAINT;
 use serde_json::Value;
@@ -18,8 +19,7 @@ use serde_json::Value;
 use super::{Area, Check, DOMAIN, Objects, Verdict, annotation, is_on, resources::Found};
 use crate::{
     Inspector,
-    inspector::{addresses_of, machine_of, name_of},
-    text::some,
+    inspector::{addresses_of, name_of},
 };
 
 const AREA: Area = Area::SwapBack;
@@ -57,7 +57,8 @@ impl Differences {
     fn add(&mut self, affected: impl IntoIterator<Item = String>, what: &str, remedy: &str) {
         let affected: Vec<_> = affected.into_iter().collect();
         self.0.extend(
-            (!affected.is_empty()).then(|| AREA.warned(format_args!("{}: {what}", some(affected)), remedy)),
+            (!affected.is_empty())
+                .then(|| AREA.warned(format_args!("{}: {what}", some_of(affected)), remedy)),
         );
     }
 }

@@ -2,13 +2,10 @@
 
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use lazuli_install::{Component, Implementation, Provider};
+use lazuli_install::{Component, Implementation, Provider, some_of};
 
 use super::{Area, Check};
-use crate::{
-    setup::{CLOUD_NODE, Setup, runs},
-    text::some,
-};
+use crate::setup::{CLOUD_NODE, Setup, runs};
 
 const OS: &str = "kubernetes.io/os";
 
@@ -54,7 +51,7 @@ pub(super) fn windows(setup: &Setup, nodes: &[Node]) -> Vec<Check> {
         return vec![AREA.passed("there are none")];
     }
     let (names, remedy) =
-        (some(names), "Run the Go provider's cloud-node-manager image on them, with its service account.");
+        (some_of(names), "Run the Go provider's cloud-node-manager image on them, with its service account.");
     let judge = |manager: &Provider| match manager.implementation {
         Implementation::Lazuli => AREA
             .failed(format_args!("{manager} gives {names} an image of Lazuli's, which is for Linux"), remedy),

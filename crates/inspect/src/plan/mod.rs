@@ -9,6 +9,7 @@ use std::net::IpAddr;
 
 use lazuli_azure::ResourceId;
 use lazuli_error::{Error, Kind, Result, Subject};
+use lazuli_install::identity::{check_same_cluster, nodes};
 use lazuli_load_balancer::{Cluster, Phase, PlannedChange};
 use lazuli_pod_network::{
     Backing,
@@ -21,11 +22,7 @@ pub use self::{
     diff::{Action, Difference, Field},
     manifests::Manifests,
 };
-use crate::{
-    Inspector, Orphan, Remark,
-    inspector::{check_same_cluster, nodes, orphans_in},
-    text::counted,
-};
+use crate::{Inspector, Orphan, Remark, inspector::orphans_in, text::counted};
 
 /// What Lazuli would do to Azure, if Azure accepted every write.
 #[derive(Clone, Debug, Default, Serialize)]

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use lazuli_install::some_of;
+
 use super::{Action, AddressChange, Change, Difference, Field, Plan, diff::NEW_ADDRESS};
-use crate::text::{counted, listed, section, some};
+use crate::text::{counted, listed, section};
 
 impl Plan {
     /// The diff, then what needs a person's eye, then a summary. A line of the diff starts with `+`, `~` or
@@ -54,7 +56,7 @@ fn change_lines(change: &Change) -> Vec<String> {
     let Change { action, resource, reason, services, differences } = change;
     let head = format!("{} {} (in {})", action.sign(), resource.short(), resource.resource_group().name());
     let mut lines = vec![String::new(), head, format!("    why: {reason}")];
-    lines.extend((!services.is_empty()).then(|| format!("    for: {}", some(services))));
+    lines.extend((!services.is_empty()).then(|| format!("    for: {}", some_of(services))));
     lines.extend(differences.iter().flat_map(difference_lines).map(|line| format!("    {line}")));
     lines
 }

@@ -55,8 +55,8 @@ pub(crate) async fn tell(stage: &mut Stage) -> Result {
 }
 
 async fn lazuli(stage: &Stage, line: &str, code: i32, texts: &[&str]) -> Result {
-    let said = stage.world.lazuli_line(line).await?.exited(code)?.saying(texts)?;
-    show(format_args!("$ lazuli {line}\n{said}"));
+    let said =
+        stage.lazuli(&line.split_whitespace().collect::<Vec<_>>()).await?.exited(code)?.saying(texts)?;
     ensure!(code == 0 || !said.stderr.contains("uninstalled"), "a failure came with a success line");
     Ok(())
 }

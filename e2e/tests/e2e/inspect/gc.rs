@@ -2,9 +2,10 @@
 
 use lazuli_azure_sim::Fault;
 use lazuli_e2e::{World, load_balancer};
-use lazuli_testbed::{Result, eventually};
+use lazuli_testbed::{Context, Result, eventually};
 
 use super::{abandon, kubectl, run, serve};
+use crate::install::interrupt_while_writing;
 
 #[tokio::test]
 async fn only_confirmed_orphans_are_released() -> Result {
@@ -22,6 +23,9 @@ async fn only_confirmed_orphans_are_released() -> Result {
     run(&world, "gc").await?.exited(1)?.saying(&["no terminal", "--silent"])?;
     run(&world, "gc --silent default/a").await?.exited(1)?.saying(&["no orphan"])?;
     assert_eq!(world.sim.writes(), 0);
+
+    let log = interrupt_while_writing(&world, "gc --silent --cloud-config=azure.json").await?;
+    assert!(log.contains(&format!("not released {x}")), "{log}");
 
     run(&world, &format!("gc --silent {x}")).await?.exited(0)?.saying(&[&format!("released {x}")])?;
     let after = world.inventory();
@@ -84,15 +88,16 @@ async fn an_emptied_or_another_cluster_releases_nothing() -> Result {
 /// util-linux's `script` gives the command a terminal.
 #[cfg(target_os = "linux")]
 #[tokio::test]
-async fn what_changes_at_the_prompt_is_not_released() -> Result {
+async fn what_changes_at_the_prompt_or_during_the_release_is_not_released() -> Result {
     use std::process::Stdio;
 
     use tokio::io::AsyncWriteExt;
 
     let world = World::start().await?;
-    serve(&world, &["a", "b", "c", "back", "gone", "later"]).await?;
+    serve(&world, &["a", "b", "c", "d", "back", "gone", "later", "meanwhile"]).await?;
     abandon(&world, "back").await?;
     abandon(&world, "gone").await?;
+    abandon(&world, "meanwhile").await?;
     let (lazuli, screen) = (world.lazuli_command(&[])?, world.plane.folder().path().join("screen"));
     let lazuli = lazuli.as_std();
     let line = format!("'{}' gc --cloud-config=azure.json", lazuli.get_program().display());
@@ -112,11 +117,15 @@ async fn what_changes_at_the_prompt_is_not_released() -> Result {
 
     world.plane.create(&load_balancer("back", 80)).await?;
     abandon(&world, "later").await?;
-    lazuli_testbed::Context::context(script.stdin.as_mut(), "no pipe")?.write_all(b"y\n").await?;
+    let busy = world.sim.inject(Fault::internal_error().writes());
+    script.stdin.as_mut().context("no pipe")?.write_all(b"y\n").await?;
+    eventually("it writes", async || (busy.fired() > 0).then_some(()).context("it has not")).await?;
+    world.plane.create(&load_balancer("meanwhile", 80)).await?;
+    busy.lift();
     eventually("it ends", async || shows("is no orphan now").await).await?;
     let owners: Vec<_> =
         world.sim.list("publicIPAddresses").iter().map(|ip| ip["tags"].to_string()).collect();
-    assert_eq!(owners.len(), 5, "{owners:?}");
+    assert_eq!(owners.len(), 7, "{owners:?}");
     assert!(!owners.concat().contains("default/gone"));
     Ok(())
 }

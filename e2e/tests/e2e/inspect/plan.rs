@@ -145,6 +145,12 @@ async fn an_edit_is_planned_and_not_applied() -> Result {
         .exited(1)?
         .saying(&["unknown field"])?;
     plan(&web("type: LoadBalancer, ports: [{port: 70000}]")).await?.exited(1)?.saying(&["70000"])?;
+    kubectl(&world, "create namespace lazuli-system").await?;
+    world.plane.folder().write("edit.yaml", &added)?;
+    run(&world, "plan -f edit.yaml -n lazuli-system")
+        .await?
+        .exited(2)?
+        .saying(&["for: lazuli-system/web"])?;
     plan("").await?.exited(1)?.saying(&["no Service"])?;
     assert_eq!((world.services().get("web").await?, world.sim.writes()), (live, 0));
     ensure!(!kubectl(&world, "get services -A").await?.contains("plan-"));

@@ -1,18 +1,27 @@
 //! `lazuli gc`. An empty etcd or another cluster's kubeconfig makes everything look orphaned, so the cluster
 //! must first show that these resources are its own.
 
+mod sentry;
+
 use std::{collections::HashSet, fmt, net::IpAddr, time::Duration};
 
-use lazuli_azure::{Arm, Options, ResourceId};
+use lazuli_azure::ResourceId;
 use lazuli_error::{Error, Errors, Kind, Result, Subject};
+use lazuli_install::{
+    Writer,
+    identity::{bears_uid, check_same_cluster, nodes},
+    interrupted, some_of,
+};
 use lazuli_load_balancer::{self as load_balancer, Cluster, Reconciler};
 use lazuli_machines::Machines;
 use serde::Serialize;
+use tokio::time::Instant;
 
+use self::sentry::Sentry;
 use crate::{
     Inspector,
-    inspector::{addresses_of, check_same_cluster, name_of, nodes, orphans_in, services},
-    text::{counted, listed, some},
+    inspector::{addresses_of, name_of, orphans_in, services},
+    text::{counted, listed},
 };
 
 /// Resources that look like this cluster's and belong to no Service.
@@ -100,12 +109,7 @@ impl Inspector {
     async fn look(&self, selection: &Selection) -> Result<Look> {
         let (cluster, report) = self.survey().await?;
         let orphans = orphans_in(&report)?.to_vec();
-        // Tags prove nothing, since another cluster's Service may have the same name. A UID in a name does.
-        let bears_uid = |(uid, held): &(&String, &Vec<ResourceId>)| {
-            let digits: String = uid.chars().filter(|c| *c != '-').take(31).collect();
-            held.iter().any(|id| id.name().to_ascii_lowercase().contains(&digits))
-        };
-        let recognised = report.holdings.iter().filter(bears_uid).count();
+        let recognised = report.holdings.iter().filter(|(uid, held)| bears_uid(held, uid)).count();
         let (nodes, services) = tokio::try_join!(nodes(&self.client), services(&self.client))?;
         let mut served = services.iter().filter(|it| !addresses_of(it).is_empty()).map(name_of).peekable();
         let name = &self.setup.cluster_name;
@@ -117,7 +121,7 @@ impl Inspector {
             Some(error)
         } else if recognised == 0 && served.peek().is_some() {
             let message =
-                format!("the addresses of {} are not on the load balancers of {name}", some(served));
+                format!("the addresses of {} are not on the load balancers of {name}", some_of(served));
             let advice =
                 "Check that the kubeconfig, --cluster-name and the cloud configuration belong together.";
             Some(refusal(message).with_code("OtherCluster").with_advice(advice))
@@ -143,19 +147,53 @@ impl Orphans {
     }
 
     /// Reads everything again, and releases those of the list that are still orphans and have not grown.
-    /// `Ok` means that each of those was seen to be gone.
-    pub async fn release(&mut self, inspector: &Inspector, patience: Duration) -> Result<(), Errors> {
-        let single = |error| Errors::from_iter([error]);
+    /// `Ok` means that each of those was seen to be gone. It ends early once `stop` has.
+    ///
+    /// A Service that is created or edited meanwhile may claim an orphan, so it makes the release start over.
+    pub async fn release(
+        &mut self,
+        inspector: &Inspector,
+        patience: Duration,
+        stop: impl Future<Output = ()>,
+    ) -> Result<(), Errors> {
         self.check().map_err(single)?;
+        let sentry = Sentry::start(&inspector.client).await.map_err(single)?;
+        let writer =
+            Writer::connect(&inspector.client, &inspector.config, sentry.check()).await.map_err(single)?;
+        let started = Instant::now();
+        let attempts = async {
+            loop {
+                sentry.accept_services();
+                let outcome =
+                    self.attempt(inspector, &writer, patience.saturating_sub(started.elapsed())).await;
+                if outcome.is_ok() || !sentry.has_refused() || started.elapsed() >= patience {
+                    return outcome;
+                }
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = attempts => outcome,
+            () = stop => Err(single(interrupted())),
+        };
+        let mut errors = outcome.err().unwrap_or_default();
+        errors.keep(writer.finish().await);
+        errors.into_result()
+    }
+
+    async fn attempt(
+        &mut self,
+        inspector: &Inspector,
+        writer: &Writer,
+        patience: Duration,
+    ) -> Result<(), Errors> {
         let Look { cluster, mut orphans, doubt } = inspector.look(&self.selection).await.map_err(single)?;
         let listed: HashSet<_> = self.orphans.iter().flat_map(|it| &it.resources).collect();
         orphans.retain(|orphan| orphan.resources.iter().all(|id| listed.contains(id)));
         if let Some(doubt) = doubt.filter(|_| !orphans.is_empty()) {
             return Err(single(doubt));
         }
-        let arm =
-            Arm::connect_from_workstation(&inspector.config, Options::default()).await.map_err(single)?;
-        let mut reconciler = Reconciler::new(inspector.settings.clone(), arm.clone(), Machines::new(arm));
+        let mut reconciler =
+            Reconciler::new(inspector.settings.clone(), writer.arm(), Machines::new(writer.arm()));
         let outcome = reconciler.release(&cluster, &orphans, patience).await;
         // Some may have gone although others failed. What a new survey cannot show to be gone does not count.
         let left = reconciler.survey(&cluster).await.orphans;
@@ -164,8 +202,8 @@ impl Orphans {
         let is_gone = |orphan: &Orphan| {
             left.as_ref().is_some_and(|left| !orphan.resources.iter().any(|id| left.contains(id)))
         };
-        let stayed: Vec<_>;
-        (self.released, stayed) = orphans.iter().map(Orphan::from).partition(is_gone);
+        let (gone, stayed): (Vec<_>, Vec<_>) = orphans.iter().map(Orphan::from).partition(is_gone);
+        self.released.extend(gone);
         outcome?;
         let unseen = |orphan| {
             Error::new(Kind::Transient, Subject::Unknown, format_args!("{orphan}: not seen to be gone"))
@@ -201,4 +239,8 @@ impl Orphans {
         };
         self.orphans.iter().map(line).collect()
     }
+}
+
+fn single(error: Error) -> Errors {
+    Errors::from_iter([error])
 }
