@@ -52,13 +52,9 @@ impl Cluster {
     pub const GROUP: &str = "k8s-rg";
     /// The region.
     pub const LOCATION: &str = "westeurope";
-    /// The virtual network, with the subnets `nodes` (10.224.0.0/16, fd00:224::/64) and `ingress`
-    /// (10.225.0.0/24, fd00:225::/64).
-    pub const VNET: &str = "k8s-vnet";
-    /// The security group, which is on both subnets.
-    pub const SECURITY_GROUP: &str = "k8s-nsg";
-    /// The route table, which is on the subnet `nodes`.
-    pub const ROUTE_TABLE: &str = "k8s-routes";
+    const VNET: &str = "k8s-vnet";
+    const SECURITY_GROUP: &str = "k8s-nsg";
+    const ROUTE_TABLE: &str = "k8s-routes";
 
     /// Creates the group, the network, the security group and the route table, with no machine yet.
     pub fn new(sim: &Simulator) -> Result<Self> {
@@ -108,7 +104,8 @@ impl Cluster {
         format!("{}/providers/Microsoft.Compute/{type_name}/{name}", self.group_id())
     }
 
-    /// The virtual network's ID.
+    /// The ID of the virtual network, which has the subnets `nodes` (10.224.0.0/16, fd00:224::/64) and
+    /// `ingress` (10.225.0.0/24, fd00:225::/64).
     pub fn vnet_id(&self) -> String {
         Self::existing(&self.sim).network_id("virtualNetworks", Self::VNET)
     }
@@ -118,12 +115,12 @@ impl Cluster {
         format!("{}/subnets/{name}", self.vnet_id())
     }
 
-    /// The security group's ID.
+    /// The ID of the security group, which is on both subnets.
     pub fn security_group_id(&self) -> String {
         Self::existing(&self.sim).network_id("networkSecurityGroups", Self::SECURITY_GROUP)
     }
 
-    /// The route table's ID.
+    /// The ID of the route table, which is on the subnet `nodes`.
     pub fn route_table_id(&self) -> String {
         Self::existing(&self.sim).network_id("routeTables", Self::ROUTE_TABLE)
     }

@@ -196,7 +196,10 @@ impl World {
                 let configs: Vec<_> =
                     configs.filter(|config| config.is("privateIPAddressVersion", "IPv6") == v6).collect();
                 let addresses = configs.iter().map(|config| {
-                    let public = self.body(config["publicIPAddress"].text("id")).props().text("ipAddress");
+                    // A Standard address shows only in the load balancer's metadata.
+                    let public = self.body(config["publicIPAddress"].text("id"));
+                    let public =
+                        if public["sku"].is("name", "Basic") { public.props().text("ipAddress") } else { "" };
                     json!({ "privateIpAddress": config["privateIPAddress"], "publicIpAddress": public })
                 });
                 let ranges =

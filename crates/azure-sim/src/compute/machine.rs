@@ -111,9 +111,12 @@ impl World {
     }
 
     pub(crate) fn machine_removed(&mut self, machine: &Resource) {
-        if machine.is_new || self.settings.unverified.nics_stay_reserved {
-            for nic in nic_references(&machine.body) {
-                let key = nic.text("id").to_ascii_lowercase();
+        for nic in nic_references(&machine.body) {
+            let key = nic.text("id").to_ascii_lowercase();
+            if let Some(nic) = self.resources.get_mut(&key) {
+                nic.has_served |= !machine.is_new;
+            }
+            if machine.is_new || self.settings.unverified.nics_stay_reserved {
                 self.reserved_nics.insert(key, (self.now + NIC_RESERVATION, machine.id.clone()));
             }
         }

@@ -47,6 +47,8 @@ pub(crate) struct Resource {
     pub(crate) operation: Option<u64>,
     /// Whether no operation on it has succeeded yet.
     pub(crate) is_new: bool,
+    /// Whether a VM that is now gone has run on this NIC, which therefore keeps its MAC address.
+    pub(crate) has_served: bool,
     pub(crate) created: Instant,
     pub(crate) power: Option<String>,
     pub(crate) fault_domain: u64,
@@ -199,6 +201,7 @@ impl World {
             state: "Succeeded".into(),
             operation: None,
             is_new: false,
+            has_served: false,
             created: now,
             power: Some("running".into()),
             fault_domain: 0,

@@ -79,10 +79,10 @@ impl World {
             }
             Kind::PublicIp if resource.is_new => drop(body.props_mut().unset("ipAddress")),
             Kind::Prefix if resource.is_new => drop(body.props_mut().unset("ipPrefix")),
-            Kind::Nic if body.props()["virtualMachine"].is_null() => {
-                drop(body.props_mut().unset("macAddress"))
+            Kind::Nic if !body.props()["virtualMachine"].is_null() => {
+                body.props_mut().fill(&json!({ "primary": true }))
             }
-            Kind::Nic => body.props_mut().fill(&json!({ "primary": true })),
+            Kind::Nic if !resource.has_served => drop(body.props_mut().unset("macAddress")),
             kind if kind.is_derived() => ["location", "type"].iter().for_each(|key| drop(body.unset(key))),
             Kind::PrivateLink => {
                 let configs = body.props_mut().items_mut("ipConfigurations").iter_mut().map(Json::props_mut);
