@@ -5,7 +5,10 @@ use lazuli_error::Result;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{MachineId, Machines, view::nullable};
+use crate::{
+    MachineId, Machines,
+    view::{OsProfile, nullable},
+};
 
 /// A machine with its disks and NICs, as one read showed it. Writes are conditional on that read.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,7 +20,7 @@ pub struct Assembly {
     /// When it was created, as RFC 3339.
     pub created: Option<String>,
     /// Its host name.
-    pub computer_name: Option<String>,
+    pub computer_name: Option<Box<str>>,
     /// How its last operation stands.
     pub state: ProvisioningState,
     /// Its NICs and its OS disk, as far as they are resources of their own. Those of a Uniform instance are
@@ -170,12 +173,6 @@ struct Properties {
     os_profile: OsProfile,
     #[serde(default, deserialize_with = "nullable")]
     network_profile: Network,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct OsProfile {
-    computer_name: Option<String>,
 }
 
 #[derive(Default, Deserialize)]

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use crate::{
     MachineId, PoolLinks,
     network::Profile,
-    view::{self, Reference, SharedIds, id_of, nullable},
+    view::{self, OsProfile, Reference, SharedIds, id_of, nullable},
 };
 
 /// The last power state that Azure knows of.
@@ -133,12 +133,6 @@ struct Properties {
 #[serde(rename_all = "camelCase")]
 struct HardwareProfile {
     vm_size: Option<Box<str>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct OsProfile {
-    computer_name: Option<Box<str>>,
 }
 
 #[derive(Default, Deserialize)]

@@ -87,7 +87,7 @@ impl Machines {
 
     /// The tags of a scale set or an availability set. `None` if the set is proved gone.
     pub async fn tags(&self, vm_set: &ResourceId, since: Instant) -> Result<Option<Tags>> {
-        let read = async { self.arm.get(vm_set).await?.as_ref().map(Tags::project).transpose() };
+        let read = async { self.arm.get(vm_set).await?.map(|set| set.read()).transpose() };
         self.kept.tags.get(vm_set, since, read).await
     }
 

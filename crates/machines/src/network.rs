@@ -30,14 +30,13 @@ pub struct Nic {
     pub state: ProvisioningState,
     /// The machine that it is attached to.
     pub vm: Option<ResourceId>,
-    /// Whether it is marked as that machine's primary NIC.
-    pub is_primary: bool,
     /// The address of its primary IP configuration, and the first one of the other family.
     pub private: Ips,
     /// The public IP resources on those two configurations.
     pub public_ips: Vec<ResourceId>,
     /// Its pools.
     pub links: PoolLinks,
+    pub(crate) is_primary: bool,
 }
 
 impl Nic {

@@ -19,8 +19,8 @@ pub struct Part {
     pub unique_id: Option<String>,
     /// The machine that it is attached to.
     pub holder: Option<ResourceId>,
-    /// A NIC's private addresses.
-    pub addresses: Vec<IpAddr>,
+    /// The private addresses of a NIC on which a machine has run. One that is still new has none here.
+    pub served_at: Vec<IpAddr>,
     /// When a disk that holds an operating system was created, as RFC 3339. `None` for anything else.
     pub os_disk_created: Option<String>,
     unchanged: Precondition,
@@ -36,14 +36,17 @@ impl Part {
         let json = document.to_value()?;
         let text = |pointer| json.pointer(pointer).and_then(Value::as_str).filter(|text| !text.is_empty());
         let holder = text("/managedBy").or(text("/properties/virtualMachine/id"));
-        let configurations = json.pointer("/properties/ipConfigurations").and_then(Value::as_array);
+        // Azure gives a NIC its MAC address when a machine first starts on it, and leaves it there.
+        let configurations = text("/properties/macAddress")
+            .and(json.pointer("/properties/ipConfigurations"))
+            .and_then(Value::as_array);
         let address = |entry: &Value| entry.pointer("/properties/privateIPAddress")?.as_str()?.parse().ok();
         Ok(Self {
             unique_id: text("/properties/uniqueId")
                 .or(text("/properties/resourceGuid"))
                 .map(str::to_ascii_lowercase),
             holder: holder.map(ResourceId::parse).transpose()?,
-            addresses: configurations.into_iter().flatten().filter_map(address).collect(),
+            served_at: configurations.into_iter().flatten().filter_map(address).collect(),
             os_disk_created: text("/properties/osType").and(text("/properties/timeCreated")).map(Into::into),
             unchanged: Precondition::unchanged(&document),
             id: document.id,

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use lazuli_azure::{Document, ProvisioningState, ResourceId};
-use lazuli_error::Result;
 use serde::Deserialize;
 
 use crate::{
     MachineId, PoolLinks,
     network::Profile,
-    view::{self, Reference, SharedIds, nullable},
+    view::{self, OsProfile, Reference, SharedIds, nullable},
 };
 
 /// Azure appends an instance's number to the prefix, in this many base-36 digits.
@@ -27,7 +26,7 @@ pub struct ScaleSet {
     /// The pools of its model, which new members get. `None` if it has no network profile.
     pub links: Option<PoolLinks>,
     /// What its members' host names start with, where that is not its own name.
-    pub computer_name_prefix: Option<Box<str>>,
+    computer_name_prefix: Option<Box<str>>,
 }
 
 impl ScaleSet {
@@ -72,10 +71,6 @@ impl Tags {
     pub fn get(&self, name: &str) -> Option<&str> {
         self.tags.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?.1.as_deref()
     }
-
-    pub(crate) fn project(document: &Document) -> Result<Self> {
-        document.read()
-    }
 }
 
 #[derive(Default, Deserialize)]
@@ -102,12 +97,6 @@ struct Model {
     storage_profile: StorageProfile,
     #[serde(deserialize_with = "nullable")]
     network_profile: Profile,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct OsProfile {
-    computer_name_prefix: Option<Box<str>>,
 }
 
 #[derive(Default, Deserialize)]

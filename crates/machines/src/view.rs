@@ -9,6 +9,14 @@ pub(crate) use lazuli_azure::models::compute::SubResource as Reference;
 use lazuli_azure::{Document, ResourceId};
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 
+/// A machine has the name, and a scale set's model the prefix.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct OsProfile {
+    pub(crate) computer_name: Option<Box<str>>,
+    pub(crate) computer_name_prefix: Option<Box<str>>,
+}
+
 /// The view of a resource. An odd one is still there, with nothing known of it but its ID and state.
 pub(crate) fn or_blank<T: DeserializeOwned + Default>(document: &Document) -> T {
     document.read().unwrap_or_else(|error| {

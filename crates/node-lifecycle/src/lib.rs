@@ -32,5 +32,7 @@ mod nodes;
 pub mod probe_proxy;
 pub mod retirement;
 pub mod scheduled_events;
+#[cfg(test)]
+mod simulated;
 
 pub use context::Context;

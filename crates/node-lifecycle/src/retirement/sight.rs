@@ -79,10 +79,17 @@ async fn strays(machines: &Machines, id: &MachineId, member: &Member) -> Result<
         let name = part.id.name().to_ascii_lowercase();
         let Some(suffix) = name.strip_prefix(&vm.to_ascii_lowercase()) else { return false };
         let created = part.os_disk_created.as_ref().and_then(|created| created.parse::<Timestamp>().ok());
-        part.addresses.iter().any(|address| member.addresses.contains(address))
+        // A freed address goes to the next NIC that is made, which may be waiting for a machine of its own.
+        is_nic_suffix(suffix) && part.served_at.iter().any(|address| member.addresses.contains(address))
             || is_os_disk_suffix(suffix) && created.is_some_and(|created| created <= member.node.created)
     });
     Ok(parts)
+}
+
+/// What Azure's CLI, Cluster API, Gardener and most templates append to a VM's name for its NICs.
+fn is_nic_suffix(suffix: &str) -> bool {
+    let unnumbered = suffix.trim_end_matches(|c: char| c.is_ascii_digit());
+    ["-nic", "-nic-", "_nic", "vmnic"].contains(&unnumbered)
 }
 
 /// What Azure, Cluster API, Gardener and most templates append to a VM's name for its OS disk.

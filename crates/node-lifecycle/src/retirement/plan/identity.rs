@@ -2,7 +2,7 @@
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use lazuli_azure::{ProvisioningState, ResourceId};
-use lazuli_machines::{Assembly, Part};
+use lazuli_machines::{Assembly, MachineId, Part};
 
 use super::{Action, Phase, Planner};
 use crate::retirement::{
@@ -113,7 +113,9 @@ impl Planner<'_> {
             }
             None => {
                 // For a while, Azure may still show a part as held by the machine that is gone.
-                let is_gone = |holder: &ResourceId| sight.machine.is_none() && holder == id.resource();
+                let is_gone = |holder: &ResourceId| {
+                    sight.machine.is_none() && MachineId::from_resource(holder).as_ref() == Some(id)
+                };
                 let loose = sight.parts.iter().filter(|part| part.holder.as_ref().is_none_or(is_gone));
                 // A data disk that was marked to go with the machine, and that we did not detach, is left only
                 // if someone saved it.

@@ -178,7 +178,10 @@ impl<'a> Planner<'a> {
             self.status.held_by("InvalidSpec", format_args!("spec.drainTimeout: {problem}"));
             Action::Wait
         })?;
-        let started = self.status.drain_started.get_or_insert(Time(facts.now)).clone();
+        let started = self.status.drain_started.clone().unwrap_or(Time(facts.now));
+        // No pod is asked to leave until the Node is cordoned, so the time for that has yet to begin.
+        let is_uncordoned = facts.remaining.is_none() && facts.cordon_failure.is_some();
+        self.status.drain_started = (!is_uncordoned).then(|| started.clone());
         let is_hurried = facts.skips_eviction(&self.status, self.settings);
         let timeout = timeout.unwrap_or(self.settings.drain_timeout);
         let is_forced = is_hurried || facts.has_passed(timeout, Some(&started));

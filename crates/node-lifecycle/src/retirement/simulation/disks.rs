@@ -3,6 +3,10 @@
 use lazuli_azure_sim::{ArmError, Casing, Detach, Fault, Lock};
 
 use super::*;
+use crate::retirement::{
+    plan::{Action, Azure, plan},
+    sight::Sight,
+};
 
 fn attach_volume(scene: &Scene) {
     scene.attach("data", "Detach");
@@ -199,4 +203,27 @@ async fn a_locked_nic_stops_nothing_else_and_is_named() {
     scene.sim.unlock(&scene.vm.nic_id);
     scene.finish().await;
     assert!(!scene.has(&scene.vm.nic_id));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_nic_that_stays_reserved_for_its_vm_is_waited_for() {
+    let scene = Scene::new(Sort::Standalone);
+    scene.sim.configure(|settings| settings.unverified.nics_stay_reserved = true);
+    scene.finish().await;
+    assert!(scene.saw("NicReservedForAnotherVm") && !scene.has(&scene.vm.nic_id));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_that_still_shows_its_deleted_instance_is_not_forgotten() {
+    let scene = Scene::new(Sort::Uniform);
+    let scratch = scene.create_disk("scratch", "Delete").parse().unwrap();
+    // A disk calls its instance `<set>_<number>`.
+    let held = connect(&scene.sim).await.part(&scratch).await.unwrap().unwrap();
+    scene.run_until(|status| status.step == Step::DetachingDisks).await;
+
+    let id = lazuli_machines::MachineId::from_provider_id(&scene.vm.provider_id).unwrap();
+    let sight = Ok(Sight { id, machine: None, parts: vec![held.clone()] });
+    let azure = Azure { sight: Some(&sight), failure: None };
+    let (_, action) = plan(&scene.facts().unwrap(), azure, &scene.settings);
+    assert!(matches!(&action, Action::CleanUp { parts, .. } if *parts == [held]), "{action:?}");
 }

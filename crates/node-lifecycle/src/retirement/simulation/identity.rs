@@ -137,6 +137,41 @@ async fn a_vm_that_is_already_gone_is_cleaned_up_though_its_nic_resists() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_nic_that_has_taken_the_address_of_a_vm_that_is_gone_stays() {
+    // Its name begins with the VM's, or it is made for the VM's successor.
+    for (name, has_served) in [("solo-3", true), ("solo1", false), ("solo", false)] {
+        let scene = Scene::new(Sort::Standalone);
+        let mut body = scene.sim.get(&scene.vm.nic_id).unwrap();
+        scene.sim.remove(&scene.vm.vm_id);
+        scene.sim.remove(&scene.vm.nic_id);
+        let nic = scene.cluster.network_id("networkInterfaces", &format!("{name}-nic"));
+        if has_served {
+            scene.sim.remove(&scene.cluster.add_vm(name).unwrap().vm_id);
+        } else {
+            scene.sim.put(&nic, body).unwrap();
+        }
+        body = scene.sim.get(&nic).unwrap();
+        let address = &body["properties"]["ipConfigurations"][0]["properties"]["privateIPAddress"];
+        assert_eq!(*address, scene.vm.ipv4.to_string());
+
+        scene.ask(|spec| spec.force = true);
+        scene.finish().await;
+        assert!(scene.has(&nic) && !scene.has(&scene.os_disk()), "{name}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn time_without_a_cordon_does_not_count_towards_the_drain_timeout() {
+    let scene = Scene::new(Sort::Uniform);
+    scene.facts.borrow_mut().remaining = None;
+    scene.facts.borrow_mut().cordon_failure = Some(lazuli_error::Error::invalid("the cordon", "is refused"));
+    assert_eq!(scene.run_for(HOUR * 3).await.step, Step::Draining);
+    scene.facts.borrow_mut().cordon_failure = None;
+    assert_eq!(scene.run_for(HOUR * 3 / 2).await.step, Step::Draining);
+    assert_eq!(scene.run_for(HOUR).await.step, Step::DeletingPods);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_hold_outlasts_the_node() {
     let scene = Scene::new(Sort::Uniform);
     let role = ("node-role.kubernetes.io/control-plane".into(), String::new());

@@ -7,11 +7,9 @@ mod sweep;
 
 use std::{cell::RefCell, sync::Arc, time::Duration};
 
-use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
-use lazuli_azure::{Arm, CloudConfig, Environment, Options};
+use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Time};
 use lazuli_azure_sim::{self as sim, Cluster, Latencies, SimNode, Simulator};
 use lazuli_error::Result;
-use lazuli_machines::Machines;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -23,6 +21,7 @@ use super::{
     retirer::TICK,
     view::{Attachment, Member, Volume},
 };
+use crate::simulated::{clock, connect, node_of, set_ready};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -84,9 +83,7 @@ impl Scene {
 
     /// Adds a machine's Node, in place of any of its name.
     fn register(&self, vm: &SimNode, edit: impl FnOnce(&mut Node)) {
-        let mut node = lazuli_testbed::node(&vm.name, Some(&vm.provider_id), &[vm.ipv4.into()]);
-        node.metadata.uid = Some(vm.unique_id.clone());
-        node.metadata.creation_timestamp = Some(Time(clock(&self.sim)));
+        let mut node = node_of(vm, clock(&self.sim));
         edit(&mut node);
         let member = Member::of(&node).unwrap();
         let members = &mut self.facts.borrow_mut().members;
@@ -154,12 +151,7 @@ impl Scene {
 
     /// Runs a new process until the status is as wanted, or the retirement has ended.
     async fn run_until(&self, reached: impl Fn(&Status) -> bool) {
-        let mut file = self.cluster.cloud_config();
-        file["resourceManagerEndpoint"] = "https://arm.test".into();
-        file["instanceMetadataEndpoint"] = "http://imds.test".into();
-        let config = CloudConfig::parse(file.to_string().as_bytes(), &Environment::default()).unwrap();
-        let options = Options { http_client: Some(Arc::new(self.sim.clone())), ..Options::default() };
-        let machines = Machines::new(Arm::connect(&config, options).await.unwrap());
+        let machines = connect(&self.sim).await;
         let mut driver = Driver::new(&machines, &self.settings);
         while !reached(&self.status()) && !self.status().step.has_ended() {
             let due = driver.advance(self).await.unwrap();
@@ -177,11 +169,6 @@ impl Scene {
         let status = self.run_for(HOUR).await;
         assert_eq!(status.step, Step::Done, "{status:?}");
     }
-}
-
-/// The simulator's calendar starts with 2025.
-fn clock(sim: &Simulator) -> Timestamp {
-    "2025-01-01T00:00:00Z".parse::<Timestamp>().unwrap() + sim.elapsed()
 }
 
 impl Desk for Scene {
@@ -211,9 +198,4 @@ fn volume(disk: &str) -> Arc<Volume> {
     let spec = json!({ "csi": { "driver": "disk.csi.azure.com", "volumeHandle": disk.to_uppercase() } });
     let volume = serde_json::from_value(json!({ "metadata": { "name": "pv" }, "spec": spec })).unwrap();
     Arc::new(Volume::of(volume).unwrap())
-}
-
-fn set_ready(node: &mut Node, status: &str, since: Timestamp) {
-    let ready = &mut node.status.as_mut().unwrap().conditions.as_mut().unwrap()[0];
-    (ready.status, ready.last_transition_time) = (status.into(), Some(Time(since)));
 }
