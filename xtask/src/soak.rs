@@ -21,6 +21,7 @@ fn seeds(text: &str) -> Result<String, &'static str> {
 pub(crate) fn run(options: &Options) -> Result<()> {
     let mut test = cargo("test");
     // Naming the workspace keeps the features, and so the builds, of `cargo xtask test`.
-    test.args(["--workspace", "--test", "simulation", "--", "--exact", "chaos::seeded_chaos", "--nocapture"]);
+    test.args(["--workspace", "--no-fail-fast", "--lib", "--test", "simulation"]);
+    test.args(["--", "chaos::seeded_chaos", "--nocapture"]);
     workspace::run(test.env("LAZULI_SEEDS", &options.seeds))
 }

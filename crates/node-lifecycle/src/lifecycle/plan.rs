@@ -5,12 +5,15 @@ use std::time::Duration;
 use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use lazuli_azure::ProvisioningState;
 use lazuli_machines::{MachineId, Power, Status};
+use tokio::time::Instant;
 
 use super::taints::Taints;
 use crate::nodes::{self, Identity};
 
 /// A kubelet can register before Azure shows its machine.
 const YOUTH: Duration = Duration::from_secs(5 * 60);
+/// An answer older than this is not acted on, as the machine may have come back.
+pub(super) const FRESH_FOR: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Readiness {
@@ -47,6 +50,20 @@ pub(super) enum Finding {
 pub(super) enum Step {
     Delete,
     Taint(Taints),
+}
+
+/// A finding, to be applied to whatever the Node has become by the time of the write.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Verdict {
+    pub(super) finding: Finding,
+    pub(super) answered: Instant,
+    pub(super) grace: Duration,
+}
+
+impl Verdict {
+    pub(super) fn step(self, suspect: &Suspect, now: Timestamp) -> Option<Step> {
+        suspect.plan(self.finding, now, self.grace).filter(|_| self.answered.elapsed() < FRESH_FOR)
+    }
 }
 
 impl Finding {
@@ -100,7 +117,7 @@ impl Suspect {
         finding == Finding::Off && !self.taints.is_out_of_service()
     }
 
-    pub(super) fn plan(&self, finding: Finding, now: Timestamp, grace: Duration) -> Option<Step> {
+    fn plan(&self, finding: Finding, now: Timestamp, grace: Duration) -> Option<Step> {
         let wanted = match finding {
             _ if self.readiness == Readiness::Ready => self.taints.lifted(),
             Finding::Gone => return self.is_deletable(now, grace).then_some(Step::Delete),

@@ -3,28 +3,24 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
-use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use lazuli_error::{Error, Kind, Result};
 use lazuli_machines::{Machine, MachineId, Machines, Status};
 use tokio::time::Instant;
 
 use super::{
-    CONTROLLER,
-    plan::{Finding, Step, Suspect},
+    desk::Desk,
+    plan::{Finding, Step, Suspect, Verdict},
     schedule::{Cost, Scope, Task, Turn},
 };
-use crate::{Context, nodes::Write};
 
 /// The smallest page that Compute is known to send.
 const PAGE: usize = 50;
 const AT_ONCE: usize = 16;
 /// How many machines whose list entry settles nothing are read singly, every other round.
 const SECOND_LOOKS: usize = 10;
-/// An answer older than this is not acted on, as the machine may have come back.
-const FRESH_FOR: Duration = Duration::from_secs(15);
 
-pub(super) struct Survey<'a> {
-    pub(super) context: &'a Context,
+pub(super) struct Survey<'a, D> {
+    pub(super) desk: &'a D,
     pub(super) machines: &'a Machines,
     pub(super) grace: Duration,
 }
@@ -38,7 +34,7 @@ pub(super) struct Outcome {
 /// What a list said of each machine in it. `None` if the scale set itself is gone.
 type Listing = Option<BTreeMap<MachineId, Finding>>;
 
-impl Survey<'_> {
+impl<D: Desk> Survey<'_, D> {
     pub(super) async fn take(&self, Turn { task, suspects, round }: Turn) -> Outcome {
         let (mut cost, mut reads) = (None, Vec::new());
         match &task {
@@ -104,7 +100,7 @@ impl Survey<'_> {
         let (mut settled, mut to_prove, mut unclear) = (Vec::new(), Vec::new(), Vec::new());
         for suspect in suspects {
             match listing.as_ref().map_or(Some(&Finding::Gone), |listing| listing.get(&suspect.machine)) {
-                None if suspect.is_deletable(Timestamp::now(), self.grace) => to_prove.push(suspect),
+                None if suspect.is_deletable(self.desk.now(), self.grace) => to_prove.push(suspect),
                 // A list can lag behind a start, or show an earlier machine of the same name.
                 Some(finding) if suspect.is_evicted_by(*finding) => to_prove.push(suspect),
                 None | Some(Finding::Unclear) => unclear.push(suspect),
@@ -139,36 +135,9 @@ impl Survey<'_> {
 
     /// Returns the step that was taken, if any.
     async fn act(&self, suspect: Arc<Suspect>, finding: Finding, answered: Instant) -> Option<Step> {
-        let plan = |suspect: &Suspect| {
-            suspect.plan(finding, Timestamp::now(), self.grace).filter(|_| answered.elapsed() < FRESH_FOR)
-        };
-        let failure = match plan(&suspect)? {
-            Step::Delete => "DeletingNodeFailed",
-            Step::Taint(_) => "TaintingNodeFailed",
-        };
-        let plan_afresh = |node: &Node| {
-            Ok(Suspect::of(node).as_ref().and_then(plan).map(|step| match step {
-                Step::Delete => (Write::Delete, step),
-                Step::Taint(taints) => (Write::Patch(taints.patch(node)), step),
-            }))
-        };
-        let (context, node) = (self.context, &suspect.node);
-        let written = node.write(&context.nodes, plan_afresh).await;
-        let step = written.inspect_err(|error| context.complain(CONTROLLER, node, failure, error)).ok()??;
-        let (reason, message) = match step {
-            Step::Delete => {
-                context.deleted.inc();
-                ("DeletingNode", format!("Deleting the Node, as {} no longer exists", suspect.machine))
-            }
-            Step::Taint(taints) => match taints.record() {
-                Some(keys) => {
-                    ("MachineShutDown", format!("The machine is shut down, so the Node has {keys}"))
-                }
-                None => ("ShutdownTaintsLifted", "The Node is no longer marked as shut down".into()),
-            },
-        };
-        context.announce(CONTROLLER, node, reason, message);
-        Some(step)
+        let verdict = Verdict { finding, answered, grace: self.grace };
+        let expected = verdict.step(&suspect, self.desk.now())?;
+        self.desk.carry_out(&suspect, verdict, expected).await
     }
 }
 

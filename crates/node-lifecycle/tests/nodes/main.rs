@@ -18,7 +18,7 @@ use lazuli_runtime::{Events, Health, Metrics};
 use lazuli_testbed::{ControlPlane, Readiness, Result, ensure, eventually, node};
 use tokio::{sync::RwLock, task::JoinSet};
 
-/// Far below what Compute allows, so the simulator does not throttle unless a test turns that on.
+/// Far below what Compute allows, so the simulator does not throttle.
 const PERIOD: Duration = Duration::from_millis(200);
 
 struct World {
@@ -80,8 +80,8 @@ impl World {
         Ok(Machines::new(Arm::connect(&config, options).await?))
     }
 
-    async fn run_lifecycle(&self, period: Duration) -> Result<Running> {
-        let settings = lifecycle::Settings { period, ..lifecycle::Settings::default() };
+    async fn run_lifecycle(&self) -> Result<Running> {
+        let settings = lifecycle::Settings { period: PERIOD, ..lifecycle::Settings::default() };
         Ok(Running::from_iter([lifecycle::run(self.context.clone(), self.machines().await?, settings)]))
     }
 

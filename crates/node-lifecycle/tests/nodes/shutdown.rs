@@ -1,8 +1,8 @@
 use kube::ResourceExt;
-use lazuli_azure_sim::{Fault, SimNode};
+use lazuli_azure_sim::SimNode;
 use lazuli_testbed::{Readiness, Result, ensure};
 
-use crate::{PERIOD, World, is_about, is_list};
+use crate::{World, is_about};
 
 const BOTH: &[&str] = &["out-of-service", "shutdown"];
 const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown:NoSchedule";
@@ -21,7 +21,7 @@ async fn power(world: &World, machines: &[SimNode], state: &str, taints: &[&str]
 #[tokio::test]
 async fn taints_follow_the_power_state_of_each_kind() -> Result {
     let world = World::start().await?;
-    let _running = world.run_lifecycle(PERIOD).await?;
+    let _running = world.run_lifecycle().await?;
     let mut machines = world.four_kinds("k8s-rg")?;
     machines.extend(world.cluster.grow_scale_set("k8s-rg-pool", 2)?);
     world.register(&machines, Readiness::Ready).await?;
@@ -64,7 +64,7 @@ async fn only_our_taints_and_the_go_providers_are_lifted_even_after_a_restart() 
         world.sim.set_power_state(&machine.vm_id, "deallocated")?;
         world.plane.kubectl(&[&["taint", "node", &machine.name], before].concat()).await?;
     }
-    let running = world.run_lifecycle(PERIOD).await?;
+    let running = world.run_lifecycle().await?;
     for (machine, (_, while_off, _)) in machines.iter().zip(cases) {
         world.tainted(&machine.name, while_off).await?;
     }
@@ -72,38 +72,10 @@ async fn only_our_taints_and_the_go_providers_are_lifted_even_after_a_restart() 
 
     world.set_readiness(&machines, Readiness::Ready).await?;
     world.sim.clear_calls();
-    let _running = world.run_lifecycle(PERIOD).await?;
+    let _running = world.run_lifecycle().await?;
     for (machine, (.., after)) in machines.iter().zip(cases) {
         world.tainted(&machine.name, after).await?;
     }
     ensure!(world.sim.reads() == 0, "Ready Nodes cost nothing");
     Ok(())
-}
-
-#[tokio::test]
-async fn a_list_alone_puts_no_node_out_of_service() -> Result {
-    let world = World::start().await?;
-    let mut machines = world.four_kinds("k8s-rg")?;
-    machines.extend(world.cluster.grow_scale_set("k8s-rg-pool", 2)?);
-    world.register(&machines, Readiness::Unknown).await?;
-
-    // The lists say that every machine is off, and each machine itself says that it runs.
-    let all_are = |state: &'static str| {
-        let ids: Vec<_> = machines.iter().map(|machine| machine.vm_id.clone()).collect();
-        Fault::hook(move |sim| ids.iter().for_each(|id| sim.set_power_state(id, state).unwrap()))
-    };
-    world.sim.inject(all_are("deallocated").when(is_list));
-    let running = world.sim.inject(all_are("running").when(|call| !is_list(call)));
-    let versions = async || -> Result<Vec<_>> {
-        Ok(world.nodes.list(&Default::default()).await?.iter().map(ResourceExt::resource_version).collect())
-    };
-    let before = versions().await?;
-    let _running = world.run_lifecycle(PERIOD).await?;
-    for machine in &machines {
-        world.reads(2, is_about(machine)).await?;
-    }
-    assert_eq!(versions().await?, before);
-
-    running.lift();
-    power(&world, &machines, "deallocated", BOTH).await
 }

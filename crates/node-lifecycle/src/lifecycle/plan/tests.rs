@@ -23,6 +23,13 @@ pub(in crate::lifecycle) fn node(machine: &str, ready: &str, taints: &[&str]) ->
     .unwrap()
 }
 
+/// Does what the API server does with the patch.
+pub(in crate::lifecycle) fn taint(node: &mut Node, wanted: Taints) {
+    let patch = wanted.patch(node);
+    node.spec.as_mut().unwrap().taints = serde_json::from_value(patch["spec"]["taints"].clone()).unwrap();
+    node.metadata.annotations = serde_json::from_value(patch["metadata"]["annotations"].clone()).ok();
+}
+
 /// The Node's taints after each change of its readiness and of its machine.
 fn history(taints: &[&str], changes: &[(&str, Finding)]) -> Vec<Vec<String>> {
     let mut current = node("virtualMachines/vm", "Unknown", taints);
@@ -30,11 +37,7 @@ fn history(taints: &[&str], changes: &[(&str, Finding)]) -> Vec<Vec<String>> {
     let apply = |(ready, finding): &(&str, Finding)| {
         current.status = node("", ready, &[]).status;
         if let Some(Step::Taint(wanted)) = plan(&current, *finding) {
-            let patch = wanted.patch(&current);
-            current.spec.as_mut().unwrap().taints =
-                serde_json::from_value(patch["spec"]["taints"].clone()).unwrap();
-            current.metadata.annotations =
-                serde_json::from_value(patch["metadata"]["annotations"].clone()).ok();
+            taint(&mut current, wanted);
         }
         assert_eq!(plan(&current, *finding), None, "a second plan is empty");
         let text = |taint: &k8s_openapi::api::core::v1::Taint| match &taint.value {
