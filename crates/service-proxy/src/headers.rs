@@ -154,3 +154,22 @@ pub(crate) fn for_client(headers: &mut HeaderMap) {
     // A shared cache must not hand an authorised answer to someone else.
     headers.append(header::CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
 }
+
+#[cfg(test)]
+proptest::proptest! {
+    #[test]
+    fn no_header_panics_or_carries_a_credential_to_the_backend(
+        given in proptest::collection::vec((
+            "connection|upgrade|te|cookie|authorization|sec-websocket-protocol|x-forwarded-for|impersonate-user",
+            r"(base64url\.bearer\.authorization\.k8s\.io\.|upgrade|close|Cg|[, ]|[!-~é]){0,5}",
+        ), 0..6),
+    ) {
+        let pairs = given.iter().map(|(name, value)| (name.parse().unwrap(), value.as_bytes().try_into().unwrap()));
+        let (mut headers, peer): (HeaderMap, _) = (pairs.collect(), HeaderValue::from_static("10.0.0.1"));
+        lift_websocket_token(&mut headers);
+        for_backend(&mut headers, &Forwarding { method: &Method::GET, authority: None, path: "/", peer: &peer, has_body: false });
+        assert!(upgrade(&headers).is_none());
+        assert!(!headers.contains_key("authorization") && !headers.contains_key("impersonate-user"));
+        assert!(!items(&headers, &header::SEC_WEBSOCKET_PROTOCOL).any(|item| item.starts_with(TOKEN_PROTOCOL)));
+    }
+}

@@ -163,3 +163,20 @@ fn settings(links: &Links) -> Settings<'static, 'static> {
         settings.append_element_content_handler((Cow::Borrowed(selector), handler))
     })
 }
+
+#[cfg(test)]
+proptest::proptest! {
+    #[test]
+    fn no_page_panics_or_depends_on_how_it_is_split(
+        page in r#"(<a href=/x>|<a |<script>|<!--|href=|src=|[<>"'/ ]|\PC){0,16}"#,
+        size in 1..8_usize,
+    ) {
+        let through = |size| {
+            let chunks: Vec<_> = page.as_bytes().chunks(size).map(|chunk| Ok(Bytes::copy_from_slice(chunk))).collect();
+            let links = Links { prefix: "/p".into(), host: "proxy".into(), backend: ([10, 0, 0, 1], 80).into() };
+            let parts = rewritten(stream::iter(chunks).boxed(), links).try_collect::<Vec<_>>();
+            futures::FutureExt::now_or_never(parts).unwrap().unwrap().concat()
+        };
+        assert_eq!(through(size), through(usize::MAX));
+    }
+}

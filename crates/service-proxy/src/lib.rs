@@ -26,6 +26,7 @@ mod metrics;
 mod pool;
 mod proxy;
 mod route;
+mod tunnel;
 
 use std::{num::NonZero, sync::Arc, time::Duration};
 
@@ -47,7 +48,7 @@ use self::{
 };
 
 /// The port that is served unless `--secure-port` names another.
-pub const DEFAULT_PORT: u16 = 8443;
+const DEFAULT_PORT: u16 = 8443;
 
 /// The proxy's settings.
 #[derive(Clone, Debug, clap::Args)]

@@ -28,6 +28,7 @@ use crate::{
     metrics::ThreadMetrics,
     pool::Loan,
     route::{self, Route},
+    tunnel,
 };
 
 const LARGEST_HEAD: usize = 64 * 1024;
@@ -119,7 +120,7 @@ impl Proxy {
         self.metrics.answered(response.status(), started.elapsed());
         let is_switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         let sender = match client_side {
-            Some(client_side) if is_switching => return Ok(tunnel(client_side, response, ticket)),
+            Some(client_side) if is_switching => return Ok(switch(client_side, response, ticket)),
             Some(_) if response.status().as_u16() < 400 => {
                 return Err(Fault::UpgradeIgnored(response.status().into()));
             }
@@ -188,12 +189,12 @@ fn relay(response: Response<Passing<(Loan, Ticket)>>, links: impl FnOnce() -> Li
 }
 
 /// Joins the two connections once the client has been told of the switch.
-fn tunnel(client_side: OnUpgrade, mut response: Response<Incoming>, ticket: Ticket) -> Response<Download> {
+fn switch(client_side: OnUpgrade, mut response: Response<Incoming>, ticket: Ticket) -> Response<Download> {
     let backend_side = hyper::upgrade::on(&mut response);
     tokio::spawn(async move {
         let copy = async {
             let (client, backend) = tokio::try_join!(client_side, backend_side).map_err(io::Error::other)?;
-            tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(backend)).await
+            tunnel::join(TokioIo::new(client), TokioIo::new(backend)).await
         };
         if let Err(error) = copy.await {
             tracing::debug!(%error, "an upgraded connection ended early");
