@@ -35,7 +35,7 @@ mod ip_family;
 mod metrics;
 mod transport;
 
-pub use arm::{Arm, Options, Permissions, WriteGate, WritePermit};
+pub use arm::{Arm, Options, Permissions, Permit, WriteGate, WritePermit};
 pub use azure_core::{credentials::Secret, http::HttpClient};
 pub use config::{
     BackendPoolType, Cloud, CloudConfig, Credential, Environment, HealthProbeMode, Hint, LabelSelector,

@@ -23,7 +23,6 @@ const GATE_DEADLINE: Duration = Duration::from_secs(60);
 pub(super) struct Answer {
     pub(super) reply: Reply,
     pub(super) error: Option<Error>,
-    pub(super) permit: Option<WritePermit>,
 }
 
 impl Answer {
@@ -42,26 +41,33 @@ impl Arm {
         Ok(url_under(base, target.path().iter().map(String::as_str), &query))
     }
 
-    /// An `Err` means that Azure did not answer.
+    /// An `Err` means that Azure did not answer. A write leaves its permit in `held` as it is sent.
     pub(super) async fn call(
         &self,
         target: &Target<'_>,
         class: Class,
         mut request: Request,
+        held: &mut Option<WritePermit>,
     ) -> Result<Answer> {
         request.insert_header("user-agent", self.shared.user_agent.clone());
         request.insert_header("accept", "application/json");
-        let answer = self.attempt(target, class, &mut request).await?;
+        let answer = self.attempt(target, class, &mut request, held).await?;
         if answer.reply.status != 401 {
             return Ok(answer);
         }
         // A 401 comes before any work is done, so even a write is safe to repeat.
-        drop(answer);
+        *held = None;
         self.shared.authenticator.forget_tokens_of(&request);
-        self.attempt(target, class, &mut request).await
+        self.attempt(target, class, &mut request, held).await
     }
 
-    async fn attempt(&self, target: &Target<'_>, class: Class, request: &mut Request) -> Result<Answer> {
+    async fn attempt(
+        &self,
+        target: &Target<'_>,
+        class: Class,
+        request: &mut Request,
+        held: &mut Option<WritePermit>,
+    ) -> Result<Answer> {
         let shared = &self.shared;
         let Target { subscription, id: resource, provider, .. } = *target;
         let demand = Demand { subscription, resource, provider, class, bulk: self.bulk };
@@ -72,13 +78,13 @@ impl Arm {
         let queued = Instant::now();
         shared.budget.admit(&demand).await?;
         let waited = queued.elapsed();
-        let permit = self.clear_to_send(&demand, request).await?;
+        *held = self.clear_to_send(&demand, request).await?;
 
         let sent = Instant::now();
         let answer = shared.transport.send(request, CALL_DEADLINE).await.map(|reply| {
             let failure = Failure::of(&reply, class);
             shared.budget.learn(&demand, &reply, failure.as_ref().and_then(Failure::throttler));
-            Answer { error: failure.map(|failure| failure.classify(target)), reply, permit }
+            Answer { error: failure.map(|failure| failure.classify(target)), reply }
         });
 
         let error = answer.as_ref().map_or_else(Some, |answer| answer.error.as_ref());

@@ -26,8 +26,16 @@ use crate::{
 /// error fails the write unsent, and so does a minute without an answer.
 pub type WriteGate = Arc<dyn Fn() -> BoxFuture<'static, Result<WritePermit>> + Send + Sync>;
 
-/// Whatever a [`WriteGate`] wants held, such as a lock. The last one given is kept until the write returns.
-pub type WritePermit = Box<dyn Send + Sync>;
+/// What a [`WriteGate`] hands out. The last one given is kept until the write returns.
+pub type WritePermit = Box<dyn Permit>;
+
+/// Whatever must be held during a write, such as a lock.
+pub trait Permit: Send + Sync {
+    /// The write's future was dropped after the write had been sent, so its operation may still be running.
+    fn abandon(&self) {}
+}
+
+impl Permit for () {}
 
 /// What [`Arm::connect`] takes beside the configuration.
 #[derive(Clone, Default)]

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    Arm, Target,
+    Arm, Target, WritePermit,
     call::{Answer, follow},
 };
 use crate::{
@@ -50,6 +50,17 @@ struct Operation<'a> {
     poll: Request,
 }
 
+/// The permit of a write that has been sent and has not returned.
+struct Sent(Option<WritePermit>);
+
+impl Drop for Sent {
+    fn drop(&mut self) {
+        if let Some(permit) = &self.0 {
+            permit.abandon();
+        }
+    }
+}
+
 impl Arm {
     pub(super) async fn write(
         &self,
@@ -59,12 +70,11 @@ impl Arm {
         precondition: Precondition,
     ) -> Result<()> {
         let class = if method == Method::Delete { Class::Delete } else { Class::Write };
+        let mut sent = Sent(None);
         let outcome = async {
             let url = self.url(target, &[]).await?;
             let request = write_request(Request::new(url.clone(), method), target, body, precondition)?;
-            let mut answer = self.call(target, class, request).await?;
-            let _until_the_end = answer.permit.take();
-            let reply = answer.into_result()?;
+            let reply = self.call(target, class, request, &mut sent.0).await?.into_result()?;
             let (monitor, link) = match first_monitor(method, target, &reply)? {
                 Some((monitor, link)) => (monitor, link.unwrap_or(url.as_str())),
                 None => return Ok(()),
@@ -75,7 +85,9 @@ impl Arm {
             self.await_end(operation, retry_after).await
         };
         // Boxed, so that callers that join many writes do not hold this state in every future.
-        Box::pin(outcome).await.map_err(|error| error.during(format_args!("{method} {target}")))
+        let outcome = Box::pin(outcome).await;
+        sent.0 = None;
+        outcome.map_err(|error| error.during(format_args!("{method} {target}")))
     }
 
     async fn await_end(&self, mut operation: Operation<'_>, mut retry_after: Option<Duration>) -> Result<()> {
@@ -89,7 +101,8 @@ impl Arm {
                 // A wait of zero, again and again, must not become a busy loop.
                 let least = (started.elapsed() / 2).clamp(Duration::from_millis(50), FIRST_POLL);
                 sleep(retry_after.unwrap_or(pace).max(least)).await;
-                let answer = self.call(operation.target, Class::Poll, operation.poll.clone()).await;
+                let answer =
+                    self.call(operation.target, Class::Poll, operation.poll.clone(), &mut None).await;
                 retry_after = answer.as_ref().ok().and_then(|answer| answer.reply.retry_after());
                 pace = (started.elapsed() / 2).min(SLOWEST_POLL);
                 last_failure = match answer.map_or_else(Progress::Unknown, |answer| operation.read(answer)) {
@@ -174,7 +187,7 @@ fn first_monitor<'a>(
 }
 
 impl Operation<'_> {
-    fn read(&mut self, Answer { reply, error, .. }: Answer) -> Progress {
+    fn read(&mut self, Answer { reply, error }: Answer) -> Progress {
         match (self.monitor, error) {
             (Monitor::Status, Some(error)) if reply.is_success() => Progress::Ended(Err(error)),
             (Monitor::Status, None) => match operation_status(&reply) {

@@ -116,7 +116,7 @@ impl Arm {
     pub(super) async fn fetch(&self, target: &Target<'_>, query: &[(&str, &str)]) -> Result<Reply> {
         let class = if target.is_collection { Class::List } else { Class::Read };
         let request = Request::new(self.url(target, query).await?, Method::Get);
-        self.call(target, class, request).await?.into_result()
+        self.call(target, class, request, &mut None).await?.into_result()
     }
 
     pub(super) async fn read_pages<T>(
@@ -145,7 +145,8 @@ impl Arm {
                 return Err(unreadable(server(&origin), "the list's pages link in a circle"));
             }
             drop(reply);
-            reply = self.call(target, Class::List, request).await?.into_result().map_err(cut_short)?;
+            reply =
+                self.call(target, Class::List, request, &mut None).await?.into_result().map_err(cut_short)?;
         }
     }
 }

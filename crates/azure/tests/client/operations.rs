@@ -9,10 +9,14 @@ use std::{
 };
 
 use futures::future::join_all;
-use lazuli_azure::{ArmMetrics, Etag, Options, Precondition, ResourceId, WriteGate};
+use lazuli_azure::{ArmMetrics, Etag, Options, Permit, Precondition, ResourceId, WriteGate};
 use lazuli_error::{Error, Kind, Result, Subject};
 use prometheus_client::{encoding::text::encode, registry::Registry};
 use serde_json::json;
+use tokio::{
+    sync::{Mutex, OwnedMutexGuard},
+    time::timeout,
+};
 
 use crate::script::{ARM, Answer, Script, Seen, address, balancer, vm};
 
@@ -157,22 +161,39 @@ async fn a_lease_lost_while_writes_queue_stops_them_and_not_reads() {
     assert!(outcomes.iter().any(Result::is_err) && arm.get(&balancer()).await.is_ok());
 }
 
+/// A lock, whose content says whether a write under it was abandoned.
+struct Locked(OwnedMutexGuard<AtomicBool>);
+
+impl Permit for Locked {
+    fn abandon(&self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
 #[tokio::test(start_paused = true)]
-async fn a_permit_is_held_until_the_operation_ends() {
-    let lock = Arc::new(tokio::sync::Mutex::new(()));
-    let (wanted, watched) = (lock.clone(), lock.clone());
-    let gate: WriteGate = Arc::new(move || {
-        let lock = wanted.clone();
-        Box::pin(async { Ok(Box::new(lock.lock_owned().await) as _) })
-    });
-    let mut answers = vec![Answer::status("Succeeded"), Answer::started(), Answer::new(401, "")];
-    let script = Script::new(move |_| {
-        assert!(watched.try_lock().is_err());
-        answers.pop().unwrap()
-    });
-    let arm = script.arm_with(json!({}), Options { write_gate: Some(gate), ..Options::default() }).await;
-    arm.put(&balancer(), &json!({}), Precondition::None).await.unwrap();
-    assert!(lock.try_lock().is_ok());
+async fn a_permit_is_held_until_the_operation_ends_and_told_if_nobody_waits_for_that() {
+    let (minute, slow) = (Duration::from_secs(60), Answer::started().after(Duration::from_secs(65)));
+    for (mut answers, is_abandoned) in [
+        (vec![Answer::new(401, ""), Answer::started(), Answer::status("Succeeded")], false),
+        (vec![Answer::started(), Answer::status("Failed")], false),
+        (vec![Answer::new(403, "")], false),
+        (vec![Answer::started(), Answer::status("InProgress")], true),
+        (vec![slow], true),
+    ] {
+        let lock = Arc::new(Mutex::new(AtomicBool::new(false)));
+        let (wanted, watched) = (lock.clone(), lock.clone());
+        let gate: WriteGate = Arc::new(move || {
+            let lock = wanted.clone();
+            Box::pin(async { Ok(Box::new(Locked(lock.lock_owned().await)) as _) })
+        });
+        let script = Script::new(move |_| {
+            assert!(watched.try_lock().is_err());
+            if answers.len() > 1 { answers.remove(0) } else { answers[0].clone() }
+        });
+        let arm = script.arm_with(json!({}), Options { write_gate: Some(gate), ..Options::default() }).await;
+        let outcome = timeout(minute, arm.put(&balancer(), &json!({}), Precondition::None)).await;
+        assert_eq!([outcome.is_err(), lock.try_lock().unwrap().load(SeqCst)], [is_abandoned; 2]);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -34,15 +34,24 @@ pub struct Locker {
 
 /// Keeps the Lease ours until it is dropped.
 #[must_use = "the Lease may be released as soon as this is dropped"]
-pub struct Hold {
-    locker: Locker,
-    epoch: u64,
-}
+pub struct Hold(Locker);
 
 struct Shared {
     record: Record,
     state: Mutex<State>,
-    holds: watch::Sender<usize>,
+    holds: watch::Sender<Holds>,
+}
+
+#[derive(Default)]
+struct Holds {
+    count: usize,
+    abandoned: Option<Instant>,
+}
+
+impl Holds {
+    fn is_idle(&self) -> bool {
+        self.count == 0 && self.abandoned.is_none_or(|at| at.elapsed() >= TERM)
+    }
 }
 
 #[derive(Default)]
@@ -52,7 +61,6 @@ struct State {
     acquired: Option<MicroTime>,
     renewed: Option<Instant>,
     refusal: Option<(Error, Instant)>,
-    epoch: u64,
 }
 
 impl Locker {
@@ -66,13 +74,12 @@ impl Locker {
     /// Takes the Lease, or joins those of our writes that have it. While another has it, this fails as
     /// [`Kind::Busy`] and names the holder. It is safe to cancel.
     pub async fn hold(&self) -> Result<Hold> {
-        self.shared.holds.send_modify(|holds| *holds += 1);
-        let mut hold = Hold { locker: self.clone(), epoch: 0 };
-        hold.epoch = self.shared.ensure().await?;
-        Ok(hold)
+        self.shared.holds.send_modify(|holds| holds.count += 1);
+        let hold = Hold(self.clone());
+        self.shared.ensure().await.map(|()| hold)
     }
 
-    /// Releases the Lease now, unless a [`Hold`] remains. Call it before the process ends.
+    /// Releases the Lease now, unless a [`Hold`] remains or was abandoned. Call it before the process ends.
     pub async fn release(&self) -> Result<()> {
         let late = |_| crate::classify::no_answer(3 * LINGER).during(format_args!("release {NAME}"));
         timeout(3 * LINGER, self.shared.release_if_idle()).await.map_err(late)?
@@ -80,24 +87,24 @@ impl Locker {
 }
 
 impl Hold {
-    /// Grows whenever another has had the Lease since we last did. What was read of the cloud in an earlier
-    /// epoch may have changed.
-    pub fn epoch(&self) -> u64 {
-        self.epoch
+    /// Says that the write may go on in the cloud with nobody waiting for its end. The Lease is then not
+    /// released for a whole term of 15 minutes, so a process that ends meanwhile leaves it to expire.
+    pub fn abandon(&self) {
+        self.0.shared.holds.send_modify(|holds| holds.abandoned = Some(Instant::now()));
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.locker.shared.holds.send_modify(|holds| *holds -= 1);
+        self.0.shared.holds.send_modify(|holds| holds.count -= 1);
     }
 }
 
 impl Shared {
-    async fn ensure(&self) -> Result<u64> {
+    async fn ensure(&self) -> Result<()> {
         let mut state = self.state.lock().await;
         if state.renewed.is_some_and(|at| at.elapsed() < RENEW_AFTER) {
-            return Ok(state.epoch);
+            return Ok(());
         }
         if let Some((error, _)) = state.refusal.as_ref().filter(|(_, at)| at.elapsed() < LINGER) {
             return Err(error.clone());
@@ -107,7 +114,7 @@ impl Shared {
             taken = self.take(&mut state).await;
         }
         state.refusal = taken.clone().err().map(|error| (error, Instant::now()));
-        taken.map(|()| state.epoch)
+        taken
     }
 
     async fn take(&self, state: &mut State) -> Result<()> {
@@ -121,8 +128,6 @@ impl Shared {
             let busy = Error::new(Kind::Busy, subject.clone(), message).with_code("LockedByAnother");
             return Err(busy.with_retry_after(2 * LINGER));
         }
-        let last = holder(&lease).or(lease.annotations().get(PREVIOUS_HOLDER).map(String::as_str));
-        state.epoch += u64::from(last.is_some_and(|last| !last.is_empty() && last != IDENTITY));
         claim(&mut lease, IDENTITY, TERM).acquire_time = Some(state.acquired.get_or_insert_with(now).clone());
         self.record.write(&lease).await?;
         state.renewed = Some(started);
@@ -131,7 +136,7 @@ impl Shared {
 
     async fn release_if_idle(&self) -> Result<()> {
         let mut state = self.state.lock().await;
-        if *self.holds.borrow() > 0 || state.acquired.is_none() {
+        if !self.holds.borrow().is_idle() || state.acquired.is_none() {
             return Ok(());
         }
         state.renewed = None;
@@ -152,12 +157,12 @@ impl Shared {
     async fn keep(self: Arc<Self>) {
         let (mut holds, mut backoff) = (self.holds.subscribe(), Backoff::default());
         loop {
-            let is_idle = *holds.borrow_and_update() == 0;
+            let is_idle = holds.borrow_and_update().is_idle();
             let quiet = if is_idle { LINGER } else { RENEW_AFTER / 4 };
             if timeout(quiet, holds.changed()).await.is_ok() {
                 continue;
             }
-            let result = if is_idle { self.release_if_idle().await } else { self.ensure().await.map(drop) };
+            let result = if is_idle { self.release_if_idle().await } else { self.ensure().await };
             match result {
                 Err(error) => backoff.wait_after(&error).await,
                 Ok(()) => {

@@ -133,12 +133,10 @@ async fn the_locker_is_shared_by_our_writes_and_yields_to_another_holder() -> Re
     locker.release().await?;
     assert_eq!(leases.get(LOCKER).await?, taken, "joining writes nothing, and one hold is enough to keep it");
     assert_eq!(holder(&leases, LOCKER).await?, "cloud-controller-manager");
-    let epoch = first.epoch();
     drop(first);
     released().await?;
     let previous = &leases.get(LOCKER).await?.annotations()[&format!("{LOCKER}-previous-holder")].clone();
-    assert_eq!((previous.as_str(), take().await?.epoch()), ("cloud-controller-manager", epoch));
-    released().await?;
+    assert_eq!(previous, "cloud-controller-manager");
 
     let aks = |seconds| json!({ "holderIdentity": "aks", "leaseDurationSeconds": seconds, "renewTime": MicroTime(Timestamp::now()) });
     put(&leases, LOCKER, aks(900)).await?;
@@ -146,7 +144,6 @@ async fn the_locker_is_shared_by_our_writes_and_yields_to_another_holder() -> Re
     assert!(busy.kind() == Kind::Busy && busy.message().starts_with("aks holds"), "{busy}");
     put(&leases, LOCKER, aks(1)).await?;
     let hold = take().await?;
-    assert!(hold.epoch() > epoch);
 
     // Replicas share one identity. The old leader must not release what the new one has taken.
     let _successors = Locker::start(client).hold().await?;

@@ -136,3 +136,24 @@ async fn nothing_is_written_without_both_leases() -> Result {
     );
     Ok(())
 }
+
+#[tokio::test]
+async fn a_leader_that_is_stopped_during_an_operation_leaves_the_locker_to_its_successor() -> Result {
+    let world = World::start().await?;
+    world.sim.configure(|settings| settings.latencies = Latencies::Every(Duration::from_secs(5)));
+    let first = replica(&world, 9)?;
+    world.plane.create(&load_balancer("web", 80)).await?;
+    let running =
+        eventually("an operation runs", async || (!world.sim.is_idle()).then_some(()).context("none does"));
+    first.while_running(running).await?;
+    ensure!(first.terminate().await?.success());
+    ensure!(holder(&world, LEADER).await?.is_empty() && holder(&world, LOCKER).await? == LEADER);
+
+    world.sim.configure(|settings| settings.latencies = Latencies::Instant);
+    let second = replica(&world, 9)?;
+    second.while_running(world.address("web")).await?;
+    eventually("the release", async || {
+        holder(&world, LOCKER).await?.is_empty().then_some(()).context("it is held")
+    })
+    .await
+}
