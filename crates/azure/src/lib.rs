@@ -39,8 +39,7 @@ pub use arm::{Arm, Options, Permissions, Permit, WriteGate, WritePermit};
 pub use azure_core::{credentials::Secret, http::HttpClient};
 pub use config::{
     BackendPoolType, Cloud, CloudConfig, Credential, Environment, HealthProbeMode, Hint, LabelSelector,
-    LoadBalancerConfiguration, ManagedIdentity, PreConfiguredPools, SelectorOperator, SelectorRequirement,
-    VmType,
+    LoadBalancerConfiguration, ManagedIdentity, PreConfiguredPools, VmType,
 };
 pub use document::{Document, Etag, Precondition, ProvisioningState};
 pub use id::ResourceId;

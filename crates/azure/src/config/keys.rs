@@ -65,8 +65,6 @@ keys! {
         help "Says that `AzureStackCloud` is a custom cloud with current API versions.";
     USER_AGENT = "userAgent", Text, Value(concat!("lazuli/", env!("CARGO_PKG_VERSION"))),
         help "Sent to Resource Manager.";
-    USE_INSTANCE_METADATA = "useInstanceMetadata", Flag, Value("false"),
-        help "Lets a process learn about its own node from the metadata service.";
     IMDS_ENDPOINT = "instanceMetadataEndpoint", Text, Value(Imds::DEFAULT_ENDPOINT), env Imds::ENDPOINT_VARIABLE,
         help "The metadata service's address. The Go provider has no such key.";
     DISABLE_CLOUD_PROVIDER = "disableCloudProvider", Flag, Value("false"),
@@ -167,6 +165,10 @@ pub(crate) const IGNORED: &[(&str, &[&str])] = &[
     (
         "Basic load balancers",
         &["maximumLoadBalancerRuleCount", "primaryAvailabilitySetName", "primaryScaleSetName"],
+    ),
+    (
+        "Its source of a node's facts, which only `cloud-node-manager --use-instance-metadata` chooses",
+        &["useInstanceMetadata"],
     ),
     (
         "Without effect there too",

@@ -24,57 +24,29 @@ pub struct LoadBalancerConfiguration {
     pub node_selector: Option<LabelSelector>,
 }
 
-/// A Kubernetes label selector, as plain data.
+/// A Kubernetes label selector.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct LabelSelector {
-    /// Labels that must have exactly these values.
-    pub match_labels: BTreeMap<String, String>,
-    /// Further conditions, which must all hold.
-    pub match_expressions: Vec<SelectorRequirement>,
-}
+pub struct LabelSelector(Vec<Requirement>);
 
-/// A condition on one label.
+/// That a label is there, with one of `values` if there are any; or, if `is_negated`, the opposite.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SelectorRequirement {
-    /// The label.
-    pub key: String,
-    /// The test.
-    pub operator: SelectorOperator,
-    /// The values for `In` and `NotIn`.
-    pub values: Vec<String>,
-}
-
-/// How a label is tested.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SelectorOperator {
-    /// It has one of the values.
-    In,
-    /// It is missing, or has none of the values.
-    NotIn,
-    /// It is there.
-    Exists,
-    /// It is missing.
-    DoesNotExist,
+struct Requirement {
+    key: String,
+    values: Vec<String>,
+    is_negated: bool,
 }
 
 impl LabelSelector {
     /// Whether it has no condition, and so matches everything.
     pub fn is_empty(&self) -> bool {
-        self.match_labels.is_empty() && self.match_expressions.is_empty()
+        self.0.is_empty()
     }
 
     /// Whether an object with these labels is selected.
     pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
-        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
-            && self.match_expressions.iter().all(|SelectorRequirement { key, operator, values }| {
-                let listed = labels.get(key).is_some_and(|value| values.contains(value));
-                match operator {
-                    SelectorOperator::In => listed,
-                    SelectorOperator::NotIn => !listed,
-                    SelectorOperator::Exists => labels.contains_key(key),
-                    SelectorOperator::DoesNotExist => !labels.contains_key(key),
-                }
-            })
+        self.0.iter().all(|Requirement { key, values, is_negated }| {
+            labels.get(key).is_some_and(|value| values.is_empty() || values.contains(value)) != *is_negated
+        })
     }
 }
 
@@ -130,33 +102,29 @@ fn selector(node: &Node<'_>, hints: &mut Vec<Hint>) -> Result<Option<LabelSelect
     {
         return Err(node.invalid("expected matchLabels or matchExpressions"));
     }
-    let labels = labels.entries()?.into_iter().map(|(name, value)| Ok((name.to_owned(), value.text()?)));
-    let selector = LabelSelector {
-        match_labels: labels.collect::<Result<_>>()?,
-        match_expressions: expressions
-            .items()?
-            .iter()
-            .map(|item| requirement(item, hints))
-            .collect::<Result<_>>()?,
-    };
+    let mut selector = LabelSelector::default();
+    for (key, value) in labels.entries()? {
+        selector.0.push(Requirement { key: key.into(), values: vec![value.text()?], is_negated: false });
+    }
+    for item in expressions.items()? {
+        selector.0.push(requirement(&item, hints)?);
+    }
     Ok(Some(selector).filter(|_| !node.value.is_null()))
 }
 
-fn requirement(node: &Node<'_>, hints: &mut Vec<Hint>) -> Result<SelectorRequirement> {
+fn requirement(node: &Node<'_>, hints: &mut Vec<Hint>) -> Result<Requirement> {
     let [key, operator, values] = node.fields(["key", "operator", "values"], hints)?;
     let texts: Vec<_> = values.items()?.iter().map(Node::text).collect::<Result<_>>()?;
-    let operator = match (operator.text()?.to_ascii_lowercase().as_str(), texts.is_empty()) {
-        ("in", false) => SelectorOperator::In,
-        ("notin", false) => SelectorOperator::NotIn,
-        ("exists", true) => SelectorOperator::Exists,
-        ("doesnotexist", true) => SelectorOperator::DoesNotExist,
+    let is_negated = match (operator.text()?.to_ascii_lowercase().as_str(), texts.is_empty()) {
+        ("in", false) | ("exists", true) => false,
+        ("notin", false) | ("doesnotexist", true) => true,
         _ => {
             return Err(
                 operator.invalid("expected In or NotIn with values, or Exists or DoesNotExist without")
             );
         }
     };
-    Ok(SelectorRequirement { key: key.required()?, operator, values: texts })
+    Ok(Requirement { key: key.required()?, values: texts, is_negated })
 }
 
 /// A nested value that knows its place in the file. What is missing is null, and null is empty.

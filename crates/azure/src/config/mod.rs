@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, fmt, path::Path, time::Duration};
 pub use access::{Cloud, Credential, Environment, ManagedIdentity};
 pub(crate) use access::{ENVIRONMENT_FILE, endpoint_url, https_url};
 use lazuli_error::Result;
-pub use load_balancers::{LabelSelector, LoadBalancerConfiguration, SelectorOperator, SelectorRequirement};
+pub use load_balancers::{LabelSelector, LoadBalancerConfiguration};
 use url::Url;
 
 use crate::{ResourceId, file};
@@ -50,9 +50,7 @@ pub struct CloudConfig {
     pub extended_location: Option<String>,
     /// What Resource Manager is told that we are.
     pub user_agent: String,
-    /// Whether a process learns about its own node from the metadata service.
-    pub use_instance_metadata: bool,
-    /// Where that service is.
+    /// Where the metadata service is.
     pub instance_metadata_endpoint: Url,
     /// Whether a reload should stop the controllers.
     pub disable_cloud_provider: bool,

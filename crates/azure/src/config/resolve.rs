@@ -38,7 +38,6 @@ pub(super) fn resolve(mut values: Values, environment: &Environment) -> Result<C
         location: region_name(&values.text(&keys::LOCATION)),
         extended_location: extended_location(&values, &mut hints),
         user_agent: values.text(&keys::USER_AGENT),
-        use_instance_metadata: values.flag(&keys::USE_INSTANCE_METADATA)?,
         instance_metadata_endpoint: endpoint_url(imds.name, &values.text(imds), &["http", "https"])?,
         disable_cloud_provider: values.flag(&keys::DISABLE_CLOUD_PROVIDER)?,
 

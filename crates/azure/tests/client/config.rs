@@ -34,7 +34,7 @@ fn a_generated_file_is_read_with_its_defaults() {
     assert_eq!((config.shared_probe_port, config.shared_probe_path.as_str()), (10256, "/healthz"));
     assert_eq!(config.tags, map([("env", "prod"), ("team", "a=b,c"), ("kubernetes.io-owner", "platform")]));
     assert_eq!(config.system_tags, ["aks-managed", "cost"]);
-    assert_eq!((config.ignored_keys.len(), config.hints), (9, vec![]));
+    assert_eq!((config.ignored_keys.len(), config.hints), (10, vec![]));
 }
 
 #[test]
@@ -42,7 +42,7 @@ fn yaml_scalars_stay_as_written() {
     let config = parse(YAML).unwrap();
     assert_eq!(config.credential, Some(Credential::ClientSecret("0123".into())));
     assert_eq!(config.load_balancer_group().as_str(), "/subscriptions/network/resourceGroups/no");
-    assert_eq!((config.location.as_str(), config.use_instance_metadata), ("westeurope", true));
+    assert_eq!((config.location.as_str(), config.disable_outbound_snat), ("westeurope", true));
     assert_eq!(
         (config.backend_pool_type, config.health_probe_mode),
         (BackendPoolType::NodeIp, HealthProbeMode::Shared)
@@ -110,7 +110,7 @@ fn a_bad_value_is_an_error_that_names_its_key() {
         ("auxiliaryTokenProvider: {vaultName: v}", "auxiliaryTokenProvider"),
         ("useManagedIdentityExtension: true\nnetworkResourceTenantID: other", "networkResourceTenantID"),
         ("resourceManagerEndpoint: http://arm.test", "resourceManagerEndpoint"),
-        ("useInstanceMetadata: maybe", "useInstanceMetadata"),
+        ("disableOutboundSNAT: maybe", "disableOutboundSNAT"),
         (
             "clusterServiceSharedLoadBalancerHealthProbePort: 70000",
             "clusterServiceSharedLoadBalancerHealthProbePort",
@@ -133,6 +133,25 @@ fn a_bad_value_is_an_error_that_names_its_key() {
         let error = parse(file).expect_err(file);
         assert!(matches!(error.subject(), Subject::Setting(name) if name.ends_with(key)), "{key}: {error}");
         assert_eq!(error.exit_code(), 2);
+    }
+}
+
+#[test]
+fn each_operator_of_a_selector_means_what_it_does_in_kubernetes() {
+    for (test, expected) in [
+        ("In, values: [x]", [true, false, false]),
+        ("NotIn, values: [x]", [false, true, true]),
+        ("Exists", [true, true, false]),
+        ("DoesNotExist", [false, false, true]),
+    ] {
+        let config = parse(format!(
+            "loadBalancerBackendPoolConfigurationType: nodeIP\nmultipleStandardLoadBalancerConfigurations: \
+             [{{name: a, primaryVMSet: a, nodeSelector: {{matchExpressions: [{{key: k, operator: {test}}}]}}}}]"
+        ));
+        let selector =
+            config.unwrap().multiple_standard_load_balancer_configurations.remove(0).node_selector.unwrap();
+        let found = [map([("k", "x")]), map([("k", "y")]), map([])].map(|labels| selector.matches(&labels));
+        assert_eq!(found, expected, "{test}");
     }
 }
 
@@ -189,8 +208,8 @@ proptest! {
         edits in prop::collection::vec((0..110usize, 0..3usize, "[ \\n\"'{}\\[\\]:,*&!|>#%\\\\é]{0,2}"), 0..3),
     ) {
         let mut file: Vec<char> = match json {
-            true => r#"{"useInstanceMetadata": true, "aadClientSecret": "hunter2", "aadClientCertPassword": "hunter2"}"#,
-            false => "useInstanceMetadata: true\naadClientSecret: hunter2\naadClientCertPassword: hunter2\n",
+            true => r#"{"disableOutboundSNAT": true, "aadClientSecret": "hunter2", "aadClientCertPassword": "hunter2"}"#,
+            false => "disableOutboundSNAT: true\naadClientSecret: hunter2\naadClientCertPassword: hunter2\n",
         }.chars().collect();
         for (at, removed, inserted) in edits {
             let at = at.min(file.len());

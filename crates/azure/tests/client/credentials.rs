@@ -11,7 +11,11 @@ use rcgen::{CertificateParams, KeyPair};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use crate::simulated::Azure;
+use crate::{
+    damage::paused,
+    script::{Answer, Script, balancer},
+    simulated::Azure,
+};
 
 struct Identity {
     certificate: rcgen::Certificate,
@@ -221,4 +225,26 @@ async fn a_custom_cloud_is_discovered_once_it_answers_or_read_from_a_file() {
     let arm =
         azure.arm_in(json!({"cloud": "AzureStackCloud", "disableAzureStackCloud": true}), &environment).await;
     sign_in(&azure, &arm).await.unwrap();
+}
+
+proptest::proptest! {
+    #![proptest_config(proptest::prelude::ProptestConfig::with_cases(100))]
+
+    #[test]
+    fn a_damaged_certificate_file_signs_or_is_named(is_pem: bool, is_cut: bool, at: proptest::sample::Index, byte: u8) {
+        let mut bytes = if is_pem { IDENTITIES[0].pem().into() } else { IDENTITIES[0].pkcs12("pw") };
+        *at.get_mut(&mut bytes) = byte;
+        if is_cut {
+            bytes.truncate(at.index(bytes.len()));
+        }
+        let path = file(bytes);
+        let settings = json!({"aadClientSecret": null, "aadClientCertPath": path.path(), "aadClientCertPassword": "pw"});
+        let read = async {
+            let arm = Script::of([Answer::resource("Succeeded")]).arm_with(settings, Default::default()).await;
+            arm.get(&balancer()).await
+        };
+        if let Err(error) = paused(read) {
+            assert_eq!(error.subject(), &Subject::setting("aadClientCertPath"));
+        }
+    }
 }

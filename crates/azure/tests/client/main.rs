@@ -6,6 +6,7 @@ mod classification;
 mod cli;
 mod config;
 mod credentials;
+mod damage;
 mod ids;
 mod imds;
 mod network;

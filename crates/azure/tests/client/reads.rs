@@ -45,6 +45,8 @@ async fn a_list_is_whole_absent_or_an_error() {
 #[tokio::test(start_paused = true)]
 async fn endless_lists_and_huge_answers_meet_a_limit() {
     assert_eq!(count((0..3000).map(|n| page(0, Some(n)))).await.unwrap_err().code(), Some("ListTooLong"));
+    let crowded = Answer::new(200, json!({"value": vec![0; 100_001]}));
+    assert_eq!(count([crowded]).await.unwrap_err().code(), Some("ListTooLong"));
     assert_eq!(
         count([Answer::new(200, " ".repeat(33 << 20))]).await.unwrap_err().code(),
         Some("AnswerTooLarge")

@@ -7,7 +7,7 @@ aadClientId: app
 aadClientSecret: 0123
 resourceGroup: no
 location: West Europe
-useInstanceMetadata: yes
+disableOutboundSNAT: yes
 loadBalancerBackendPoolConfigurationType: nodeip
 clusterServiceLoadBalancerHealthProbeMode: Shared
 clusterServiceSharedLoadBalancerHealthProbePort: 10356
