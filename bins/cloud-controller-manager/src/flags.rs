@@ -14,7 +14,8 @@ use crate::{
 
 /// Runs a Kubernetes cluster's Azure controllers: load balancers, nodes, routes and pod CIDRs.
 #[derive(Clone, Debug, clap::Parser)]
-#[command(name = crate::PROGRAM)]
+#[command(name = crate::PROGRAM, version)]
+#[command(after_help = format!("Without --secure-port, health and metrics are served on {}.", crate::DEFAULT_PORT))]
 pub(crate) struct Flags {
     /// The cluster's name, from which the names of Azure resources are made.
     #[arg(long, default_value = "kubernetes", value_name = "NAME")]
@@ -46,11 +47,6 @@ pub(crate) struct Flags {
     /// security-prefixes=4000.
     #[arg(long, default_value = "", hide_default_value = true, value_name = "NAME=NUMBER,...")]
     pub(crate) load_balancer_limits: Limits,
-
-    /// Print the version and exit.
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
-    #[arg(value_parser = ["true", "raw", "false"], hide_possible_values = true)]
-    version: Option<String>,
 
     #[command(flatten)]
     inert: InertFlags,
@@ -101,10 +97,6 @@ impl Flags {
         })
     }
 
-    pub(crate) fn asks_for_version(&self) -> bool {
-        self.version.as_ref().is_some_and(|form| form != "false")
-    }
-
     pub(crate) fn node_selector(&self) -> Option<String> {
         self.node_filter_requirements.clone().filter(|selector| !selector.is_empty())
     }
@@ -150,10 +142,12 @@ mod tests {
             --authorization-kubeconfig=m --authorization-always-allow-paths=/healthz,/metrics --v=2 --vmodule=n=4
             --feature-gates=A=true,B=false --profiling=false --contention-profiling --min-resync-period=12h
             --controller-start-interval=1s --allow-untagged-cloud --external-cloud-volume-plugin=azure
-            --node-sync-period=0s --port=0 --version=raw";
+            --node-sync-period=0s --port=0 --version=false --log-flush-frequency=5s";
         let flags = parse(line).unwrap();
         assert_eq!((&*flags.cluster_name, flags.node_selector().as_deref()), ("d", Some("a!=b")));
-        assert!(flags.asks_for_version() && parse("--version --v 2").unwrap().asks_for_version());
+        for line in ["--version --v 2", "-version", "--version=true", "--version=raw"] {
+            assert_eq!(parse(line).unwrap_err().kind(), clap::error::ErrorKind::DisplayVersion, "{line}");
+        }
     }
 
     #[test]
@@ -162,11 +156,25 @@ mod tests {
             ("--controllers=*,-cloud-nodes", "cloud-node-lifecycle, service"),
             ("--cluster-nmae=a", "--cluster-name"),
             ("--cloud-provider=", "--cloud-provider"),
+            ("--node-monitor-period=", "no number"),
+            ("--leader-elect-resource-name=", "--leader-elect-resource-name"),
             ("--cluster-cidr=10.0.0.0/8,11.0.0.0/8", "one of each family"),
             ("--node-cidr-mask-size-ipv4=33", "--node-cidr-mask-size-ipv4"),
         ] {
             let error = parse(line).unwrap_err().to_string();
             assert!(error.contains(named), "{error}");
+        }
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn any_list_parses_or_its_flag_is_named(
+            flag in "--(controllers|load-balancer-limits|cluster-cidr|service-cluster-ip-range)",
+            value in r"([-*,= /]|route|frontends|10\.0\.0\.0|fd00::|[0-9]{1,22}|\PC){0,8}",
+        ) {
+            if let Err(error) = try_parse::<Flags>([crate::PROGRAM, &format!("{flag}={value}")]) {
+                assert!(error.exit_code() == 2 && error.to_string().contains(&flag), "{error}");
+            }
         }
     }
 }

@@ -9,26 +9,20 @@ use std::process::ExitCode;
 
 use lazuli_cloud_config::write_gate;
 use lazuli_error::Result;
-use lazuli_runtime::{Locker, Process, Threads};
+use lazuli_runtime::{Locker, Process};
 
 use self::{controllers::Controllers, flags::Flags};
 
 const PROGRAM: &str = "cloud-controller-manager";
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 const DEFAULT_PORT: u16 = 10258;
 
 fn main() -> ExitCode {
     let flags: Flags = lazuli_runtime::flags::parse();
-    if flags.asks_for_version() {
-        println!("{PROGRAM} {VERSION}");
-        return ExitCode::SUCCESS;
-    }
-    // The work is waiting for servers, and each further thread would cost a heap of its own.
-    Process::run(PROGRAM, &flags.log, Threads::One, async |process| run(&flags, &process).await)
+    Process::run(PROGRAM, &flags.log, async |process| run(&flags, &process).await)
 }
 
 async fn run(flags: &Flags, process: &Process) -> Result<()> {
-    tracing::info!(version = VERSION, cluster = flags.cluster_name, "starting");
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), cluster = flags.cluster_name, "starting");
     let cluster = flags.kube.connect(PROGRAM).await?;
     let controllers = Controllers::new(flags, &cluster, process)?;
     flags.serving.start(DEFAULT_PORT, &cluster, process)?;

@@ -11,7 +11,7 @@ use lazuli_node_lifecycle::{
     scheduled_events,
 };
 use lazuli_runtime::{
-    Process, Threads,
+    Process,
     flags::{self, KubeFlags, LogFlags, ServingFlags},
     host_name,
 };
@@ -20,7 +20,7 @@ const NAME: &str = "cloud-node-manager";
 
 /// Gives the Node of this Azure VM its provider ID, labels and addresses.
 #[derive(clap::Parser)]
-#[command(name = NAME)]
+#[command(name = NAME, version)]
 #[command(after_help = "For the health probe sidecar, see: cloud-node-manager health-probe-proxy --help")]
 pub(crate) struct Flags {
     /// The Node's name. Without it, NODE_NAME or else the host name.
@@ -56,11 +56,6 @@ pub(crate) struct Flags {
     #[arg(long)]
     windows_service: bool,
 
-    /// Print the version and exit.
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
-    #[arg(value_parser = ["true", "raw", "false"], hide_possible_values = true)]
-    version: Option<String>,
-
     #[command(flatten)]
     kube: KubeFlags,
     #[command(flatten)]
@@ -70,11 +65,7 @@ pub(crate) struct Flags {
 }
 
 pub(crate) fn main(flags: Flags) -> ExitCode {
-    if flags.version.as_ref().is_some_and(|form| form != "false") {
-        println!("{NAME} {}", env!("CARGO_PKG_VERSION"));
-        return ExitCode::SUCCESS;
-    }
-    Process::run(NAME, &flags.log, Threads::One, async |process| {
+    Process::run(NAME, &flags.log, async |process| {
         #[cfg(windows)]
         if flags.windows_service {
             let shutdown = process.shutdown.clone();

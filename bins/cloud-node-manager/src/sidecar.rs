@@ -7,7 +7,7 @@ use std::{
 
 use lazuli_error::Error;
 use lazuli_node_lifecycle::probe_proxy;
-use lazuli_runtime::{Process, Threads, flags::LogFlags, serving};
+use lazuli_runtime::{Process, flags::LogFlags, serving};
 
 pub(crate) const NAME: &str = "health-probe-proxy";
 
@@ -33,7 +33,7 @@ pub(crate) struct Flags {
 }
 
 pub(crate) fn main(flags: Flags) -> ExitCode {
-    Process::run(env!("CARGO_PKG_NAME"), &flags.log, Threads::One, async |process| {
+    Process::run(env!("CARGO_PKG_NAME"), &flags.log, async |process| {
         if flags.target_port == flags.health_check_port {
             return Err(Error::invalid("--target-port", "must differ from --health-check-port"));
         }

@@ -10,6 +10,7 @@ use lazuli_runtime::flags::{KubeFlags, LeaderFlags, LogFlags, ServingFlags, dura
 /// Carries out NodeRetirements, and drains Nodes ahead of Azure's scheduled events.
 #[derive(clap::Parser)]
 #[command(name = crate::PROGRAM, version)]
+#[command(after_help = format!("Without --secure-port, health and metrics are served on {}.", crate::DEFAULT_PORT))]
 pub(crate) struct Flags {
     /// How many Nodes retire at a time.
     #[arg(long, default_value = "1", value_name = "COUNT")]

@@ -8,7 +8,7 @@ use lazuli_azure::{Arm, ArmMetrics, Options, WriteGate, WritePermit};
 use lazuli_error::Result;
 use lazuli_machines::Machines;
 use lazuli_node_lifecycle::retirement::{LEASE, Retirer};
-use lazuli_runtime::{Events, Process, Threads};
+use lazuli_runtime::{Events, Process};
 
 use self::flags::Flags;
 
@@ -17,7 +17,7 @@ const DEFAULT_PORT: u16 = 10269;
 
 fn main() -> ExitCode {
     let flags: Flags = lazuli_runtime::flags::parse();
-    Process::run(PROGRAM, &flags.log, Threads::One, async |process| run(&flags, &process).await)
+    Process::run(PROGRAM, &flags.log, async |process| run(&flags, &process).await)
 }
 
 async fn run(flags: &Flags, process: &Process) -> Result<()> {

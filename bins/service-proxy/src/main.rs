@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use lazuli_runtime::{
-    Process, Threads,
+    Process,
     flags::{self, KubeFlags, LogFlags},
 };
 use lazuli_service_proxy::ProxyFlags;
@@ -25,7 +25,7 @@ struct Flags {
 fn main() -> ExitCode {
     let flags: Flags = flags::parse();
     // This thread only watches and accepts. Requests have threads of their own.
-    Process::run(PROGRAM, &flags.log, Threads::One, async |process| {
+    Process::run(PROGRAM, &flags.log, async |process| {
         flags.proxy.serve(&flags.kube.connect(PROGRAM).await?, &process).await
     })
 }

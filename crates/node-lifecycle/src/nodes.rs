@@ -54,13 +54,7 @@ impl Identity {
     }
 
     pub(crate) fn reference(&self) -> ObjectReference {
-        ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("Node".into()),
-            name: Some(self.name.clone()),
-            uid: Some(self.uid.clone()),
-            ..ObjectReference::default()
-        }
+        lazuli_runtime::node_reference(&self.name, &self.uid)
     }
 
     /// Reads this Node, plans from what was read, and writes on condition that nothing has changed since.

@@ -84,13 +84,7 @@ impl Member {
     }
 
     pub(crate) fn reference(&self) -> ObjectReference {
-        ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("Node".into()),
-            name: Some(self.name.to_string()),
-            uid: Some(self.uid.to_string()),
-            ..ObjectReference::default()
-        }
+        lazuli_runtime::node_reference(&self.name, &self.uid)
     }
 }
 

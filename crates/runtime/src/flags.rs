@@ -40,9 +40,17 @@ pub fn parse<P: Parser>() -> P {
 
 /// Parses arguments as Go's `pflag` does. A `bool` may stand bare or take `=false`, a value may start with
 /// a dash, the last of a repeated flag wins (lists add up), and `_` in a flag's name stands for `-`.
+/// A command's `--version` also takes Go's `=true`, `=raw` and `=false`.
 pub fn try_parse<P: Parser>(args: impl IntoIterator<Item = impl Into<OsString>>) -> Result<P, clap::Error> {
     let mut command = in_go_syntax(P::command());
-    let args: Vec<_> = args.into_iter().map(|arg| respell(&command, arg.into())).collect();
+    let args = args.into_iter().map(|arg| respell(&command, arg.into()));
+    let args: Vec<_> = args
+        .filter_map(|arg| match arg.to_str() {
+            Some("--version=false") => None,
+            Some("--version=true" | "--version=raw" | "-version") => Some("--version".into()),
+            _ => Some(arg),
+        })
+        .collect();
     let mut matches = command.try_get_matches_from_mut(args)?;
     P::from_arg_matches_mut(&mut matches).map_err(|error| error.format(&mut command))
 }
@@ -84,14 +92,17 @@ fn boolean(text: &str) -> Result<bool, &'static str> {
 
 /// Parses a Go duration, such as `10s`, `1h30m` or `0.5s`. Use it as a clap `value_parser`.
 pub fn duration(text: &str) -> Result<Duration, String> {
+    const EXAMPLE: &str = "write a duration like 10s, 2m or 1h30m";
     match text.parse::<kube::core::Duration>() {
+        // A template that lost its value must not set a deadline to zero.
+        Ok(_) if !text.contains(|c: char| c.is_ascii_digit()) => Err(format!("it has no number; {EXAMPLE}")),
         Ok(duration) if duration.is_negative() => Err("a duration cannot be negative".into()),
         // Go's own limit. It also keeps a deadline from overflowing the clock.
         Ok(duration) if Duration::from(duration) > Duration::from_nanos(i64::MAX.unsigned_abs()) => {
             Err("a duration cannot be longer than 292 years".into())
         }
         Ok(duration) => Ok(duration.into()),
-        Err(error) => Err(format!("{error}; write a duration like 10s, 2m or 1h30m")),
+        Err(error) => Err(format!("{error}; {EXAMPLE}")),
     }
 }
 

@@ -38,7 +38,7 @@ impl Health {
     pub fn heartbeat(&self, name: &str, patience: Duration) -> Heartbeat {
         let pulse = Arc::new(Mutex::new(Pulse { last: Instant::now(), idlers: 0 }));
         let heartbeat = Heartbeat(Arc::new(Beating(pulse.clone())));
-        self.live_when(name, move || {
+        let check = move || {
             let pulse = pulse.lock().held();
             let silent = pulse.last.elapsed();
             if pulse.idlers > 0 || silent <= patience {
@@ -46,13 +46,9 @@ impl Health {
             }
             let message = format!("the loop has made no progress for {} s", silent.as_secs());
             Err(Error::new(Kind::Transient, Subject::Unknown, message))
-        });
-        heartbeat
-    }
-
-    /// Adds a liveness check. It runs for each request, so it must not block.
-    pub fn live_when(&self, name: &str, check: impl Fn() -> Result<()> + Send + Sync + 'static) {
+        };
         self.live.lock().held().insert(name.into(), Arc::new(check));
+        heartbeat
     }
 
     /// Adds a readiness check. It runs for each request, so it must not block.

@@ -21,15 +21,6 @@ pub struct Process {
     pub metrics: Metrics,
 }
 
-/// How many threads run the program's tasks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Threads {
-    /// The main thread alone, which takes the least memory.
-    One,
-    /// One for each core that the process may use, up to eight.
-    PerCore,
-}
-
 /// An error with which a program can end.
 pub trait Failure: miette::Diagnostic + Send + Sync + 'static {
     /// The exit status, which is never 0.
@@ -52,11 +43,13 @@ impl Process {
     /// The body of `main`: sets up logs and signals, runs `work`, and prints its error as a diagnostic.
     /// `work` is to return soon after [`shutdown`](Self::shutdown) is cancelled.
     ///
+    /// All tasks share the main thread: their work is waiting, and each further thread would cost a heap.
+    ///
     /// ```no_run
-    /// use lazuli_runtime::{Process, Threads, flags::LogFlags};
+    /// use lazuli_runtime::{Process, flags::LogFlags};
     ///
     /// fn main() -> std::process::ExitCode {
-    ///     Process::run("example", &LogFlags::default(), Threads::One, async |process| {
+    ///     Process::run("example", &LogFlags::default(), async |process| {
     ///         process.shutdown.cancelled().await;
     ///         Ok::<(), lazuli_error::Error>(())
     ///     })
@@ -65,12 +58,11 @@ impl Process {
     pub fn run<E: Failure>(
         program: &str,
         log: &LogFlags,
-        threads: Threads,
         work: impl AsyncFnOnce(Process) -> Result<(), E>,
     ) -> ExitCode {
         let process = Self::default();
         let prepared = log.install(program).and_then(|()| {
-            runtime(threads, process.shutdown.clone())
+            runtime(process.shutdown.clone())
                 .map_err(|error| Error::caused_by(Kind::Blocked, Subject::Unknown, &error).during("start"))
         });
         let runtime = match prepared {
@@ -104,14 +96,8 @@ fn fail(error: impl Failure, format: LogFormat) -> ExitCode {
     ExitCode::from(code)
 }
 
-fn runtime(threads: Threads, shutdown: CancellationToken) -> io::Result<tokio::runtime::Runtime> {
-    let runtime = match threads {
-        Threads::One => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
-        Threads::PerCore => {
-            let cores = std::thread::available_parallelism()?.get().min(8);
-            tokio::runtime::Builder::new_multi_thread().worker_threads(cores).enable_all().build()?
-        }
-    };
+fn runtime(shutdown: CancellationToken) -> io::Result<tokio::runtime::Runtime> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let entered = runtime.enter();
     #[cfg(unix)]
     let (mut terminate, mut interrupt) = {

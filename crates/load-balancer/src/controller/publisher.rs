@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use k8s_openapi::api::core::v1::{ObjectReference, Service};
+use k8s_openapi::api::core::v1::Service;
 use kube::{
     Api, Client,
     api::{Patch, PatchParams},
@@ -122,12 +122,8 @@ impl Publisher {
             .iter()
             .filter(|(name, warning)| self.node_warnings.get(*name) != Some(warning))
         {
-            let (kind, name) = (Some("Node".into()), Some(name.to_string()));
-            self.events.warning(
-                &ObjectReference { kind, uid: name.clone(), name, ..Default::default() },
-                warning.reason,
-                &warning.message,
-            );
+            let node = lazuli_runtime::node_reference(name, name);
+            self.events.warning(&node, warning.reason, &warning.message);
         }
         self.node_warnings.clone_from(&report.node_warnings);
     }

@@ -21,7 +21,12 @@ use super::{
     AccessFlags, FAILURE_LIFE, Identity, REVIEW_DEADLINE, Refusal, Verdict,
     memo::{Answer, Key, Memo, key_of_parts},
 };
-use crate::{classify::within, flags, serving::tls, subject_of};
+use crate::{
+    classify::within,
+    flags,
+    serving::certificate::{certificates, read_pem},
+    subject_of,
+};
 
 const CONFIG_MAP: &str = "extension-apiserver-authentication";
 
@@ -96,12 +101,12 @@ impl Authority {
 }
 
 fn from_file(path: &Path) -> Result<Verifier> {
-    from_pem("--client-ca-file", &tls::read_pem("--client-ca-file", path)?)
+    from_pem("--client-ca-file", &read_pem("--client-ca-file", path)?)
 }
 
 fn from_pem(setting: &str, pem: &[u8]) -> Result<Verifier> {
     let mut roots = RootCertStore::empty();
-    for certificate in tls::certificates(setting, pem)? {
+    for certificate in certificates(setting, pem)? {
         roots.add(certificate).map_err(|error| Error::invalid(setting, error))?;
     }
     let provider = rustls::crypto::aws_lc_rs::default_provider();

@@ -91,6 +91,12 @@ impl Events {
     }
 }
 
+/// A Node as the object of an event. Where its UID is not known, pass its name, as the kubelet does.
+pub fn node_reference(name: &str, uid: &str) -> ObjectReference {
+    let [api_version, kind, name, uid] = ["v1", "Node", name, uid].map(|part| Some(part.into()));
+    ObjectReference { api_version, kind, name, uid, ..ObjectReference::default() }
+}
+
 async fn write_all(client: Client, shared: Arc<Shared>) {
     let mut pace = Bucket::new(200, Duration::from_millis(20));
     let mut backoff = Backoff::default();

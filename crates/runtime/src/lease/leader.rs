@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use clap::builder::NonEmptyStringValueParser;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use kube::Client;
 use lazuli_error::{Error, Kind, Result, Subject};
@@ -42,10 +43,12 @@ pub struct LeaderFlags {
 
     /// The Lease's name. The default is the program's.
     #[arg(long = "leader-elect-resource-name", value_name = "NAME")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
     lease_name: Option<String>,
 
     /// The Lease's namespace.
     #[arg(long = "leader-elect-resource-namespace", default_value = "kube-system", value_name = "NAMESPACE")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
     lease_namespace: String,
 }
 

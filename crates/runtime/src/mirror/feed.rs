@@ -19,6 +19,10 @@ use crate::{KubeResultExt, api_server, classify::within, pace::Backoff};
 
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
 
+/// Kubernetes supports 150,000 pods in a cluster, and no kind that is watched here is more numerous.
+const MOST_OBJECTS: usize = 1_000_000;
+const MOST_PAGES: usize = 20_000;
+
 /// A watch that ends or fails sooner than this, with nothing delivered, has not worked.
 const PROBATION: Duration = Duration::from_secs(1);
 
@@ -60,9 +64,13 @@ where
         let mut params = ListParams::default().limit(self.watch.page_size);
         params.label_selector.clone_from(&self.watch.labels);
         params.field_selector.clone_from(&self.watch.fields);
-        let mut objects = Objects::new();
-        loop {
+        let (mut objects, mut count) = (Objects::new(), 0);
+        for _ in 0..MOST_PAGES {
             let page = within(PAGE_DEADLINE, "list", &self.store.subject, self.api.list(&params)).await?;
+            count += page.items.len();
+            if count > MOST_OBJECTS {
+                break;
+            }
             for object in page.items {
                 let key = key_of(&object);
                 if let Some(value) = (self.project)(object) {
@@ -76,6 +84,9 @@ where
                 return Ok(page.metadata.resource_version.unwrap_or_default());
             }
         }
+        let message = format!("the list is over the limit of {MOST_PAGES} pages or {MOST_OBJECTS} objects");
+        let error = Error::new(Kind::Blocked, api_server(), message).with_code("ListTooLong");
+        Err(error.during(format_args!("list {}", self.store.subject)))
     }
 
     /// Applies one watch's events. `Ok` means that another may carry on from `version`.

@@ -1,14 +1,6 @@
 //! Accepting connections, and serving each until it ends.
 
-use std::{
-    convert::Infallible,
-    error::Error as StdError,
-    io,
-    net::{Ipv6Addr, SocketAddr},
-    pin::pin,
-    sync::Arc,
-    time::Duration,
-};
+use std::{convert::Infallible, error::Error as StdError, io, pin::pin, sync::Arc, time::Duration};
 
 use hyper::service::service_fn;
 use hyper_util::{
@@ -17,9 +9,9 @@ use hyper_util::{
 };
 use lazuli_error::{Error, Kind, Result, Subject};
 use prometheus_client::metrics::gauge::Gauge;
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::TcpStream,
     runtime::Handle,
     time::{Instant, MissedTickBehavior, interval, sleep},
 };
@@ -29,65 +21,21 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Connection, Handler, Server, Tuning,
     connection::Table,
-    stall::{LONGEST_STALL, Streams, Watched},
+    port::{ADDRESS_FLAGS, listen},
+    stall::{Streams, Watched},
 };
 use crate::access::ClientCertificate;
 
 /// The most that is buffered in each direction, and so the hard limit on a request's head.
 const BUFFER: u32 = 128 * 1024;
 
-pub(super) const ADDRESS_FLAGS: &str = "--bind-address and --secure-port";
-
-/// Listens on `address`, waiting for as long as another process holds the port. An unspecified address
-/// covers both families. `setting` names where the address came from, for an error.
-pub async fn listen(address: SocketAddr, setting: &str) -> Result<TcpListener> {
-    let mut tries = 0_u64;
-    loop {
-        if let Some(listener) = bind(address, setting)? {
-            return Ok(listener);
-        }
-        if tries.is_multiple_of(120) {
-            tracing::warn!(%address, "waiting for another process to release the port");
-        }
-        tries += 1;
-        sleep(Duration::from_millis(250)).await;
-    }
-}
-
-/// `None` while another process holds the port.
-pub(super) fn bind(address: SocketAddr, setting: &str) -> Result<Option<TcpListener>> {
-    let listen = |address: SocketAddr| {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        if address.is_ipv6() {
-            socket.set_only_v6(false)?;
-        }
-        // On Windows this option would let us take a port from its holder.
-        socket.set_reuse_address(cfg!(unix))?;
-        socket.set_nonblocking(true)?;
-        socket.bind(&address.into())?;
-        socket.listen(4096)?;
-        TcpListener::from_std(socket.into())
-    };
-    let listener = match address.ip().is_unspecified() {
-        // As in Go, this covers both families, unless the host has only one.
-        true => listen((Ipv6Addr::UNSPECIFIED, address.port()).into()).or_else(|error| match error.kind() {
-            io::ErrorKind::AddrInUse => Err(error),
-            _ => listen(address),
-        }),
-        false => listen(address),
-    };
-    match listener {
-        Ok(listener) => Ok(Some(listener)),
-        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
-        Err(error) => Err(Error::invalid(setting, format_args!("cannot listen on {address}: {error}"))),
-    }
-}
-
 struct Worker<H> {
     runtime: Handle,
     handler: H,
     tls: TlsAcceptor,
     http: auto::Builder<Streams>,
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    stall: Duration,
 }
 
 impl Server {
@@ -113,7 +61,8 @@ impl Server {
                 })?
             }
         };
-        let workers: Vec<_> = runtimes.into_iter().map(|runtime| self.worker(runtime, handler())).collect();
+        let workers: Vec<_> =
+            runtimes.into_iter().map(|runtime| self.worker(runtime, handler(), tuning.stall)).collect();
         for (index, worker) in workers.iter().enumerate().filter(|_| tuning.threads > 0) {
             let heartbeat =
                 process.health.heartbeat(&format!("serving-thread-{index}"), Duration::from_secs(30));
@@ -167,8 +116,8 @@ impl Server {
         Ok(())
     }
 
-    fn worker<H>(&self, runtime: Handle, handler: H) -> Arc<Worker<H>> {
-        let mut http = auto::Builder::new(Streams);
+    fn worker<H>(&self, runtime: Handle, handler: H, stall: Duration) -> Arc<Worker<H>> {
+        let mut http = auto::Builder::new(Streams(stall));
         // The table times idle connections, at no cost to a request.
         http.http1().max_buf_size(BUFFER as usize).header_read_timeout(None);
         http.http2()
@@ -180,7 +129,7 @@ impl Server {
             // One upload to a slow backend leaves room for the connection's other requests.
             .initial_stream_window_size(2 * BUFFER)
             .initial_connection_window_size(16 * BUFFER);
-        Arc::new(Worker { runtime, handler, tls: self.tls.clone(), http })
+        Arc::new(Worker { runtime, handler, tls: self.tls.clone(), http, stall })
     }
 }
 
@@ -229,7 +178,7 @@ impl<H: Handler> Worker<H> {
         SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
         // The kernel gives up on a client that has taken none of our bytes for this long.
         #[cfg(target_os = "linux")]
-        SockRef::from(&stream).set_tcp_user_timeout(Some(LONGEST_STALL))?;
+        SockRef::from(&stream).set_tcp_user_timeout(Some(self.stall))?;
 
         let handshake = self.tls.accept(TcpStream::from_std(stream)?);
         let handshake = Box::pin(connection.close.run_until_cancelled(handshake));

@@ -3,11 +3,13 @@
 //! A controller calls [`ServingFlags::start`]. A program whose job is to serve makes a [`Server`] and gives
 //! it a [`Handler`], which passes the paths that it does not know to [`Operations`].
 
+pub(crate) mod certificate;
 mod connection;
 mod listener;
 mod operations;
+mod port;
 mod stall;
-pub(crate) mod tls;
+mod tls;
 
 use std::{
     error::Error as StdError,
@@ -24,8 +26,8 @@ use tokio_rustls::TlsAcceptor;
 
 pub use self::{
     connection::{Busy, Connection},
-    listener::listen,
     operations::{Operations, method_not_allowed, status_response},
+    port::listen,
 };
 use crate::{
     Cluster, Process,
@@ -111,7 +113,7 @@ impl ServingFlags {
         let gate = Gate::new(&self.access, cluster.client()?)?;
         Ok(Some(Server {
             address,
-            listener: listener::bind(address, listener::ADDRESS_FLAGS)?,
+            listener: port::bind(address, port::ADDRESS_FLAGS)?,
             tls: Arc::new(tls).into(),
             _reloader: reloader,
             max_streams: Some(self.http2_max_streams_per_connection)
@@ -152,6 +154,8 @@ pub struct Tuning {
     pub greeting: Duration,
     /// How long a connection may be idle after that.
     pub idle: Duration,
+    /// How long a client may leave an answer unread. For HTTP/1.1 this holds only on Linux.
+    pub stall: Duration,
     /// How long new connections are still accepted after shutdown has begun and `/readyz` fails.
     pub shutdown_delay: Duration,
     /// How long requests under way then have to finish.
@@ -165,6 +169,7 @@ impl Default for Tuning {
             max_connections: 64,
             greeting: Duration::from_secs(10),
             idle: Duration::from_secs(90),
+            stall: Duration::from_secs(300),
             shutdown_delay: Duration::ZERO,
             drain: Duration::from_secs(1),
         }

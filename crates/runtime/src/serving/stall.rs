@@ -21,9 +21,6 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-/// How long a client may leave an answer unread.
-pub(super) const LONGEST_STALL: Duration = Duration::from_secs(300);
-
 /// An answer up to this size is not worth following once it is queued.
 const SMALL_ANSWER: usize = 16 * 1024;
 
@@ -32,26 +29,27 @@ tokio::task_local! {
     static UNREAD_SINCE: Cell<Option<Instant>>;
 }
 
-/// Runs each stream until it ends or its [`Watched`] body stalls.
+/// Runs each stream until it ends or its [`Watched`] body has been left unread for this long.
 #[derive(Clone)]
-pub(super) struct Streams;
+pub(super) struct Streams(pub(super) Duration);
 
 impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Streams {
     fn execute(&self, stream: F) {
-        tokio::spawn(UNREAD_SINCE.scope(Cell::new(None), async {
+        let limit = self.0;
+        tokio::spawn(UNREAD_SINCE.scope(Cell::new(None), async move {
             tokio::select! {
                 biased;
                 () = stream => {}
-                () = stalled() => tracing::debug!("reset a stream that its client does not read"),
+                () = stalled(limit) => tracing::debug!("reset a stream that its client does not read"),
             }
         }));
     }
 }
 
-async fn stalled() {
+async fn stalled(limit: Duration) {
     loop {
         let since = UNREAD_SINCE.with(Cell::get);
-        sleep_until(since.unwrap_or_else(Instant::now) + LONGEST_STALL).await;
+        sleep_until(since.unwrap_or_else(Instant::now) + limit).await;
         if since.is_some() && since == UNREAD_SINCE.with(Cell::get) {
             return;
         }
@@ -148,6 +146,8 @@ mod tests {
 
     use super::*;
 
+    const LONGEST_STALL: Duration = Duration::from_secs(300);
+
     #[tokio::test(start_paused = true)]
     async fn only_the_streams_that_are_not_read_are_reset() -> Result {
         let ((near, far), bodies) = (tokio::io::duplex(1 << 16), Arc::new(()));
@@ -165,7 +165,10 @@ mod tests {
             });
             async { Ok::<_, Infallible>(Response::new(Watched::new(StreamBody::new(body)))) }
         });
-        tokio::spawn(server::conn::http2::Builder::new(Streams).serve_connection(TokioIo::new(far), service));
+        tokio::spawn(
+            server::conn::http2::Builder::new(Streams(LONGEST_STALL))
+                .serve_connection(TokioIo::new(far), service),
+        );
         let mut settings = client::conn::http2::Builder::new(TokioExecutor::new());
         let (mut sender, connection) =
             settings.initial_stream_window_size(2048).handshake(TokioIo::new(near)).await?;

@@ -2,12 +2,16 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Event, Node, ServiceAccount};
 use kube::{
-    Api, Resource,
+    Api,
     api::{ApiResource, DynamicObject, GroupVersionKind},
 };
 use lazuli_error::{Kind, Subject};
-use lazuli_runtime::{Events, KubeResultExt, Mirror, Watch, api_server, subject_of};
-use lazuli_testbed::{ControlPlane, Result, Signal, ensure, eventually, node};
+use lazuli_runtime::{Cluster, Events, KubeResultExt, Mirror, Watch, api_server, node_reference, subject_of};
+use lazuli_testbed::{ControlPlane, PATIENCE, Result, Signal, ensure, eventually, node};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpListener,
+};
 
 use crate::{parse, watching::config_map};
 
@@ -87,7 +91,8 @@ async fn clients_obey_their_flags_and_events_fold_under_the_charts_rights() -> R
     assert!(error.kind() == Kind::Denied && error.message().contains("serviceaccounts/token"), "{error}");
 
     let events = Events::start(chart.client(), "tester");
-    let node = cluster.create(&node("a", None, &[])).await?.object_ref(&());
+    let uid = cluster.create(&node("a", None, &[])).await?.metadata.uid;
+    let node = node_reference("a", &uid.unwrap());
     let counts = async |reason: &str| -> Result<Vec<i32>> {
         let all = Api::<Event>::namespaced(cluster.client(), "default").list(&Default::default()).await?;
         Ok(all
@@ -113,4 +118,22 @@ async fn clients_obey_their_flags_and_events_fold_under_the_charts_rights() -> R
     .await?;
     assert!(cluster.kubectl(&["describe", "node", "a"]).await?.contains("again"));
     Ok(())
+}
+
+#[tokio::test]
+async fn an_endless_answer_meets_a_limit() -> Result {
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let config = kube::Config::new(format!("http://{}", listener.local_addr()?).parse()?);
+    let cluster = Cluster::new(config, "test").with_deadline(PATIENCE);
+    let server = tokio::spawn(async move {
+        let (mut stream, blanks) = (listener.accept().await?.0, vec![b' '; 1 << 20]);
+        stream.read_u8().await?;
+        stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+        while stream.write_all(&blanks).await.is_ok() {}
+        std::io::Result::Ok(())
+    });
+    let answer =
+        Api::<Node>::all(cluster.client()?).get("a").await.about("get", &subject_of::<Node>(None, "a"));
+    assert_eq!(answer.unwrap_err().code(), Some("AnswerTooLarge"));
+    Ok(server.await??)
 }

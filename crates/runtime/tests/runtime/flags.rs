@@ -41,6 +41,8 @@ fn the_syntax_is_gos() -> Result {
         "--leader-elect false",
         "--leader-elect-retry-period=2",
         "--leader-elect-retry-period=-2s",
+        "--leader-elect-retry-period=",
+        "--leader-elect-retry-period=+",
         "--leader-elect-retry-period=10000000000000000000s",
         "--leader-elect-resource-lock=endpoints",
     ] {
@@ -53,10 +55,19 @@ fn the_syntax_is_gos() -> Result {
 async fn a_bad_setting_is_named_and_no_secret_is_shown() -> Result {
     let (folder, authority, port) = (Folder::new()?, Authority::new()?, Port::reserve()?);
     let broken = folder.write("kubeconfig", "users:\n- user:\n    token: hunter2\n   name: [")?;
+    let huge = folder.write("huge", "#".repeat(17 << 20))?;
     let (one, other) = (authority.server_certificate()?, authority.server_certificate()?);
     let (certificate, other_key) = (one.path.display(), other.key_path.display());
     for (line, named) in [
         (format!("--kubeconfig={}", broken.display()), "--kubeconfig"),
+        (
+            format!("--kubeconfig={}", huge.display()),
+            &*format!("--kubeconfig: {}: it is over the limit", huge.display()),
+        ),
+        (
+            format!("--client-ca-file={}", huge.display()),
+            &*format!("--client-ca-file: {}: it is over the limit", huge.display()),
+        ),
         ("--kube-api-qps=NaN".into(), "--kube-api-qps"),
         (format!("--tls-cert-file={certificate}"), "--tls-private-key-file"),
         (

@@ -8,6 +8,8 @@ mod leases;
 mod offline;
 mod scripted;
 mod serving;
+#[cfg(target_os = "linux")]
+mod stalls;
 mod watching;
 
 use clap::Parser;

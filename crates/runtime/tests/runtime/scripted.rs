@@ -61,6 +61,24 @@ async fn a_watch_that_fails_as_it_opens_is_reported_and_does_not_flood_the_serve
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_endless_list_meets_a_limit_and_shows_nothing() {
+    for items in [1, 1000] {
+        let page =
+            json!({ "metadata": { "continue": "more" }, "items": vec![json!({ "metadata": {} }); items] })
+                .to_string();
+        let api = Api::<ConfigMap>::all(scripted(move |_, _| Some(page.clone())));
+        let seen = Arc::new(Mutex::new(0));
+        let counted = seen.clone();
+        let mirror = Mirror::start(api, Watch::all(), move |_| {
+            *counted.lock().unwrap() += 1;
+            Some(())
+        });
+        assert_eq!(mirror.answered().await.unwrap_err().code(), Some("ListTooLong"));
+        assert_eq!((*seen.lock().unwrap(), mirror.list().len()), ((20_000 * items).min(1_000_000), 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_locker_is_renewed_for_as_long_as_a_write_lasts() -> Result {
     let stored = Arc::new(Mutex::new((json!({ "metadata": { "resourceVersion": "1" } }), Instant::now())));
     let server = stored.clone();
@@ -80,8 +98,17 @@ async fn the_locker_is_renewed_for_as_long_as_a_write_lasts() -> Result {
         );
     }
     drop(hold);
+    let is_free = || stored.lock().unwrap().0["spec"]["holderIdentity"] == "";
     sleep(MINUTE).await;
-    assert_eq!(stored.lock().unwrap().0["spec"]["holderIdentity"], "");
+    assert!(is_free());
+
+    locker.hold().await?.abandon();
+    drop(locker.hold().await?);
+    locker.release().await?;
+    sleep(14 * MINUTE).await;
+    assert!(!is_free(), "an abandoned write may still be running");
+    sleep(2 * MINUTE).await;
+    assert!(is_free());
     Ok(())
 }
 
@@ -139,4 +166,23 @@ async fn what_a_refused_caller_asked_for_is_not_kept() -> Result {
     };
     assert!(status.message.ends_with(&format!("{path:?}: no rule")) && Arc::strong_count(&status) == 1);
     Ok(())
+}
+
+proptest::proptest! {
+    #[test]
+    fn no_header_panics_or_impersonates_without_the_right(
+        headers in proptest::collection::vec(
+            ("impersonate-(user|group|uid|extra-[%a0-9]{0,4})", r"(system:serviceaccount:|[:% ]|[!-~é]){1,5}"),
+            1..4,
+        ),
+        token in "(Bearer |bearer|known|[ é]){0,3}",
+    ) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build()?;
+        for token in [token.as_str(), "Bearer known"] {
+            let all = headers.iter().map(|(name, value)| (name.as_str(), value.as_str())).chain([("authorization", token)]);
+            let all = all.map(|(name, value)| (name.parse().unwrap(), value.as_bytes().try_into().unwrap())).collect();
+            let verdict = runtime.block_on(async { gate().unwrap().authenticate(None, &all).await });
+            assert!(verdict.is_err_and(|refusal| refusal.status().code >= 400));
+        }
+    }
 }

@@ -42,7 +42,7 @@ impl Served {
     }
 }
 
-fn anyone() -> ClientBuilder {
+pub(crate) fn anyone() -> ClientBuilder {
     Client::builder().no_proxy().tls_danger_accept_invalid_certs(true)
 }
 
