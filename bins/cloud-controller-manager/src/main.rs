@@ -33,7 +33,7 @@ async fn run(flags: &Flags, process: &Process) -> Result<()> {
         return Ok(());
     };
 
-    let locker = Locker::start(flags.accounts.client(&cluster, "azure-cloud-provider")?);
+    let locker = Locker::start(flags.accounts.client(&cluster, "azure-cloud-provider")?, PROGRAM);
     let leading = flags.leader.lead(PROGRAM, cluster.client()?, process, async |leadership| {
         let gate = write_gate(leadership, locker.clone());
         configuration.run(async |config| controllers.run(config, gate.clone()).await).await

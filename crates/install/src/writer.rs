@@ -3,18 +3,21 @@
 use std::sync::Arc;
 
 use kube::Client;
-use lazuli_azure::{Arm, CloudConfig, Options, WriteGate, WritePermit};
+use lazuli_azure::{Arm, CloudConfig, Options, Permit, WriteGate, WritePermit};
 use lazuli_error::Result;
-use lazuli_runtime::Locker;
-use tokio::sync::RwLock;
+use lazuli_runtime::{Hold, Locker};
 
 /// A client for Azure whose writes hold the Lease that is shared with AKS. End with [`finish`](Self::finish).
 pub struct Writer {
     arm: Arm,
     locker: Locker,
-    /// Each write has a share of it.
-    writes: Arc<RwLock<()>>,
 }
+
+struct Turn {
+    _hold: Hold,
+}
+
+impl Permit for Turn {}
 
 impl Writer {
     /// `check` is asked just before each write is sent, and its error fails that write. Nothing is sent yet.
@@ -23,19 +26,18 @@ impl Writer {
         config: &CloudConfig,
         check: impl Fn() -> Result<()> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let (locker, writes) = (Locker::start(client.clone()), Arc::new(RwLock::new(())));
-        let shared = (locker.clone(), writes.clone(), Arc::new(check));
+        let locker = Locker::start(client.clone(), "lazuli");
+        let shared = (locker.clone(), Arc::new(check));
         let gate: WriteGate = Arc::new(move || {
-            let (locker, writes, check) = shared.clone();
+            let (locker, check) = shared.clone();
             Box::pin(async move {
-                let share = writes.read_owned().await;
-                let hold = locker.hold().await?;
+                let _hold = locker.hold().await?;
                 check()?;
-                Ok(Box::new((hold, share)) as WritePermit)
+                Ok(Box::new(Turn { _hold }) as WritePermit)
             })
         });
         let options = Options { write_gate: Some(gate), ..Options::default() };
-        Ok(Self { arm: Arm::connect_from_workstation(config, options).await?, locker, writes })
+        Ok(Self { arm: Arm::connect_from_workstation(config, options).await?, locker })
     }
 
     /// The client.
@@ -45,8 +47,6 @@ impl Writer {
 
     /// Gives the Lease back, once every write has ended or been dropped.
     pub async fn finish(&self) -> Result<()> {
-        // An aborted task keeps its hold until the runtime comes round to it.
-        let _no_writes = self.writes.write().await;
         self.locker.release().await
     }
 }

@@ -39,6 +39,9 @@ pub(crate) async fn kubectl(world: &World, line: &str) -> Result<String> {
 /// AKS, and which it must then give back. Returns what it printed.
 pub(crate) async fn interrupt_while_writing(world: &World, line: &str) -> Result<String> {
     let holder = "get -n kube-system lease aks-managed-resource-locker -o jsonpath={.spec.holderIdentity}";
+    // A controller manager that was stopped before it saw a write end would keep the Lease by its mark.
+    let mark = "lazuli.io/used-by-cloud-controller-manager";
+    kubectl(world, &format!("annotate -n kube-system lease aks-managed-resource-locker {mark}-")).await?;
     let stall = world.sim.inject(Fault::delay(Duration::from_secs(3600)).writes());
     let command = Process::start(world.lazuli_command(&line.split(' ').collect::<Vec<_>>())?.as_std_mut())?;
     let writes = async || (stall.fired() > 0).then_some(()).context("it has not");

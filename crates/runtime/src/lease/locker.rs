@@ -2,9 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::{
-    api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp,
-};
+use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
 use kube::{Client, ResourceExt};
 use lazuli_error::{Error, Kind, Result};
 use tokio::{
@@ -12,12 +10,14 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{Record, claim, holder, now, term};
+use super::{Record, claim, holder, term};
 use crate::{pace::Backoff, sync::Task};
 
 const NAME: &str = "aks-managed-resource-locker";
 const PREVIOUS_HOLDER: &str = "aks-managed-resource-locker-previous-holder";
 const IDENTITY: &str = "cloud-controller-manager";
+/// With a program's name after it, the annotation that says `since/renewed` while that program uses the Lease.
+const MARK: &str = "lazuli.io/used-by-";
 const TERM: Duration = Duration::from_secs(900);
 const RENEW_AFTER: Duration = Duration::from_secs(60);
 /// How long the Lease is kept after the last write, and how long a refusal is remembered.
@@ -26,6 +26,8 @@ const LINGER: Duration = Duration::from_secs(1);
 /// The gate before each write to the cloud: the Lease `kube-system/aks-managed-resource-locker`.
 ///
 /// Concurrent writes share it, and it is released a second after the last, so a burst costs four requests.
+/// Programs share it too, under the controller manager's identity, so that one that was killed holds up no
+/// other. The last to finish releases it.
 #[derive(Clone)]
 pub struct Locker {
     shared: Arc<Shared>,
@@ -38,6 +40,7 @@ pub struct Hold(Locker);
 
 struct Shared {
     record: Record,
+    mark: String,
     state: Mutex<State>,
     holds: watch::Sender<Holds>,
 }
@@ -56,18 +59,21 @@ impl Holds {
 
 #[derive(Default)]
 struct State {
-    /// Marks the Lease as this process's, since every replica has the same identity. It is set before the
+    /// Tells this process's mark from that of another replica of its program. It is set before the
     /// write, so that one with an unknown outcome is released too.
-    acquired: Option<MicroTime>,
+    acquired: Option<Timestamp>,
     renewed: Option<Instant>,
     refusal: Option<(Error, Instant)>,
 }
 
 impl Locker {
-    /// Sends no request until the first [`hold`](Self::hold).
-    pub fn start(client: Client) -> Self {
+    /// Sends no request until the first [`hold`](Self::hold). A process takes the place of an earlier one
+    /// of the same `program`.
+    pub fn start(client: Client, program: &str) -> Self {
         let record = Record::new(client, "kube-system", NAME, Duration::from_secs(10));
-        let shared = Arc::new(Shared { record, state: Mutex::default(), holds: watch::Sender::default() });
+        let mark = format!("{MARK}{program}");
+        let shared =
+            Arc::new(Shared { record, mark, state: Mutex::default(), holds: watch::Sender::default() });
         Self { _keeper: Arc::new(Task::spawn(shared.clone().keep())), shared }
     }
 
@@ -81,8 +87,18 @@ impl Locker {
 
     /// Releases the Lease now, unless a [`Hold`] remains or was abandoned. Call it before the process ends.
     pub async fn release(&self) -> Result<()> {
+        // An aborted task keeps its hold until the runtime comes round to it.
+        if timeout(LINGER, self.shared.holds.subscribe().wait_for(|holds| holds.count == 0)).await.is_err() {
+            return Ok(());
+        }
         let late = |_| crate::classify::no_answer(3 * LINGER).during(format_args!("release {NAME}"));
-        timeout(3 * LINGER, self.shared.release_if_idle()).await.map_err(late)?
+        let release = async {
+            match self.shared.release_if_idle().await {
+                Err(error) if error.kind() == Kind::Conflict => self.shared.release_if_idle().await,
+                outcome => outcome,
+            }
+        };
+        timeout(3 * LINGER, release).await.map_err(late)?
     }
 }
 
@@ -128,7 +144,11 @@ impl Shared {
             let busy = Error::new(Kind::Busy, subject.clone(), message).with_code("LockedByAnother");
             return Err(busy.with_retry_after(2 * LINGER));
         }
-        claim(&mut lease, IDENTITY, TERM).acquire_time = Some(state.acquired.get_or_insert_with(now).clone());
+        let (was_ours, now) = (holder(&lease) == Some(IDENTITY), Timestamp::now());
+        let marks = lease.annotations_mut();
+        marks.retain(|name, _| was_ours || !name.starts_with(MARK));
+        marks.insert(self.mark.clone(), format!("{}/{now}", state.acquired.get_or_insert(now)));
+        claim(&mut lease, IDENTITY, TERM);
         self.record.write(&lease).await?;
         state.renewed = Some(started);
         Ok(())
@@ -136,17 +156,17 @@ impl Shared {
 
     async fn release_if_idle(&self) -> Result<()> {
         let mut state = self.state.lock().await;
-        if !self.holds.borrow().is_idle() || state.acquired.is_none() {
-            return Ok(());
-        }
+        let Some(acquired) = state.acquired.filter(|_| self.holds.borrow().is_idle()) else { return Ok(()) };
         state.renewed = None;
         let mut lease = self.record.read().await?;
-        let has_our_name = holder(&lease) == Some(IDENTITY);
-        if let Some(spec) =
-            lease.spec.as_mut().filter(|spec| has_our_name && spec.acquire_time == state.acquired)
+        let mark = lease.annotations_mut().remove(&self.mark);
+        if holder(&lease) == Some(IDENTITY)
+            && mark.is_some_and(|mark| mark.starts_with(&format!("{acquired}/")))
         {
-            spec.holder_identity = Some(String::new());
-            lease.annotations_mut().insert(PREVIOUS_HOLDER.into(), IDENTITY.into());
+            if !is_marked(&lease) {
+                lease.spec.get_or_insert_default().holder_identity = Some(String::new());
+                lease.annotations_mut().insert(PREVIOUS_HOLDER.into(), IDENTITY.into());
+            }
             self.record.write(&lease).await?;
         }
         state.acquired = None;
@@ -174,6 +194,13 @@ impl Shared {
             }
         }
     }
+}
+
+/// Whether a program has used the Lease within a term, and has not finished.
+fn is_marked(lease: &Lease) -> bool {
+    let marks = lease.annotations().iter().filter(|(name, _)| name.starts_with(MARK));
+    let mut renewals = marks.filter_map(|(_, mark)| mark.split_once('/')?.1.parse::<Timestamp>().ok());
+    renewals.any(|renewed| Timestamp::now().duration_since(renewed).unsigned_abs() < TERM)
 }
 
 /// The term is long enough that the difference between two machines' clocks does not matter.

@@ -66,7 +66,7 @@ fn claim<'a>(lease: &'a mut Lease, identity: &str, term: Duration) -> &'a mut Le
     let changes_hands = holder(lease) != Some(identity);
     let existed = lease.metadata.resource_version.is_some();
     let spec = lease.spec.get_or_insert_default();
-    spec.renew_time = Some(now());
+    spec.renew_time = Some(MicroTime(Timestamp::now()));
     spec.lease_duration_seconds = Some(term.as_secs_f64().ceil() as i32);
     if changes_hands {
         spec.holder_identity = Some(identity.into());
@@ -74,10 +74,4 @@ fn claim<'a>(lease: &'a mut Lease, identity: &str, term: Duration) -> &'a mut Le
         spec.lease_transitions = Some(spec.lease_transitions.unwrap_or(0).saturating_add(existed.into()));
     }
     spec
-}
-
-/// The time as the server will give it back.
-fn now() -> MicroTime {
-    let now = Timestamp::now();
-    MicroTime(Timestamp::from_microsecond(now.as_microsecond()).unwrap_or(now))
 }

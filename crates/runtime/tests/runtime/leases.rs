@@ -117,7 +117,7 @@ async fn the_locker_is_shared_by_our_writes_and_yields_to_another_holder() -> Re
     let cluster = ControlPlane::start().await?;
     let leases = Api::<Lease>::namespaced(cluster.client(), "kube-system");
     let client = cluster.cloud_controller_manager_account().await?.client();
-    let locker = Locker::start(client.clone());
+    let locker = Locker::start(client.clone(), "manager");
     let take = || eventually("the locker", async || Ok(locker.hold().await?));
     let released = || {
         eventually("the release", async || {
@@ -138,6 +138,26 @@ async fn the_locker_is_shared_by_our_writes_and_yields_to_another_holder() -> Re
     let previous = &leases.get(LOCKER).await?.annotations()[&format!("{LOCKER}-previous-holder")].clone();
     assert_eq!(previous, "cloud-controller-manager");
 
+    // Of two programs, the last to finish releases it, whichever took it last. A task that is on its way out is waited for.
+    let command = Locker::start(client.clone(), "command");
+    for (early, late) in [(&locker, &command), (&command, &locker)] {
+        let holds = (locker.hold().await?, command.hold().await?);
+        let (done, going_on) = if std::ptr::eq(early, &locker) { holds } else { (holds.1, holds.0) };
+        drop(done);
+        early.release().await?;
+        assert_eq!(holder(&leases, LOCKER).await?, "cloud-controller-manager");
+        tokio::spawn(async { drop(going_on) });
+        late.release().await?;
+        assert_eq!(holder(&leases, LOCKER).await?, "");
+    }
+
+    // A program that was killed a term ago no longer counts.
+    let hold = locker.hold().await?;
+    let stale = "lazuli.io/used-by-command=2020-01-01T00:00:00Z/2020-01-01T00:00:00Z";
+    cluster.kubectl(&["annotate", "-n", "kube-system", "lease", LOCKER, stale]).await?;
+    drop(hold);
+    released().await?;
+
     let aks = |seconds| json!({ "holderIdentity": "aks", "leaseDurationSeconds": seconds, "renewTime": MicroTime(Timestamp::now()) });
     put(&leases, LOCKER, aks(900)).await?;
     let busy = locker.hold().await.err().context("it was taken from its holder")?;
@@ -146,12 +166,12 @@ async fn the_locker_is_shared_by_our_writes_and_yields_to_another_holder() -> Re
     let hold = take().await?;
 
     // Replicas share one identity. The old leader must not release what the new one has taken.
-    let _successors = Locker::start(client).hold().await?;
+    let _successors = Locker::start(client.clone(), "manager").hold().await?;
     drop(hold);
     locker.release().await?;
     assert_eq!(holder(&leases, LOCKER).await?, "cloud-controller-manager");
 
-    let nobody = Locker::start(cluster.service_account("default", "nobody", &[]).await?.client());
+    let nobody = Locker::start(cluster.service_account("default", "nobody", &[]).await?.client(), "manager");
     let denied = nobody.hold().await.err().context("it was taken without the right")?;
     assert!(denied.kind() == Kind::Denied && denied.message().contains(r#"cannot get resource "leases""#));
     Ok(())

@@ -82,13 +82,16 @@ async fn an_endless_list_meets_a_limit_and_shows_nothing() {
 async fn the_locker_is_renewed_for_as_long_as_a_write_lasts() -> Result {
     let stored = Arc::new(Mutex::new((json!({ "metadata": { "resourceVersion": "1" } }), Instant::now())));
     let server = stored.clone();
-    let locker = Locker::start(scripted(move |head, sent| {
-        let mut stored = server.lock().unwrap();
-        if head.method == "PUT" {
-            *stored = (sent, Instant::now());
-        }
-        Some(stored.0.to_string())
-    }));
+    let locker = Locker::start(
+        scripted(move |head, sent| {
+            let mut stored = server.lock().unwrap();
+            if head.method == "PUT" {
+                *stored = (sent, Instant::now());
+            }
+            Some(stored.0.to_string())
+        }),
+        "test",
+    );
     let hold = locker.hold().await?;
     for _ in 0..30 {
         sleep(MINUTE).await;
