@@ -57,10 +57,20 @@ fn dns_label(name: &str) -> Result<String, &'static str> {
     fits.then(|| name.into()).ok_or("a namespace is up to 63 lower-case letters, digits and inner dashes")
 }
 
-async fn ctrl_c() {
-    // Without a handler, the signal itself ends the process.
-    if tokio::signal::ctrl_c().await.is_err() {
-        pending().await
+/// Ctrl-C, or the SIGTERM with which a pipeline or a Job is cancelled.
+async fn stop_signal() {
+    #[cfg(unix)]
+    let terminate = async {
+        use tokio::signal::unix::{SignalKind, signal};
+        signal(SignalKind::terminate()).ok()?.recv().await
+    };
+    #[cfg(not(unix))]
+    let terminate = pending();
+    tokio::select! {
+        Ok(()) = tokio::signal::ctrl_c() => {}
+        Some(()) = terminate => {}
+        // Without a handler, the signal itself ends the process.
+        else => pending().await,
     }
 }
 
@@ -85,14 +95,14 @@ impl Session {
     /// Ctrl-C, for a command that has something to put away and to tell before it ends.
     pub(crate) async fn interruption(&self) {
         self.is_listening.store(true, Ordering::Relaxed);
-        ctrl_c().await;
+        stop_signal().await;
     }
 
     /// The Ctrl-C that ends a command where it stands: the second, if the command hears the first.
     pub(crate) async fn cancellation(&self) {
-        ctrl_c().await;
+        stop_signal().await;
         if self.is_listening.load(Ordering::Relaxed) {
-            ctrl_c().await;
+            stop_signal().await;
         }
     }
 

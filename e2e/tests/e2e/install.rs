@@ -37,7 +37,7 @@ pub(crate) async fn kubectl(world: &World, line: &str) -> Result<String> {
 
 /// Presses Ctrl-C during a command's first write to Azure, for which it must hold the Lease that is shared with
 /// AKS, and which it must then give back. Returns what it printed.
-pub(crate) async fn interrupt_while_writing(world: &World, line: &str) -> Result<String> {
+pub(crate) async fn interrupt_while_writing(world: &World, line: &str, signal: Signal) -> Result<String> {
     let holder = "get -n kube-system lease aks-managed-resource-locker -o jsonpath={.spec.holderIdentity}";
     // A controller manager that was stopped before it saw a write end would keep the Lease by its mark.
     let mark = "lazuli.io/used-by-cloud-controller-manager";
@@ -47,7 +47,7 @@ pub(crate) async fn interrupt_while_writing(world: &World, line: &str) -> Result
     let writes = async || (stall.fired() > 0).then_some(()).context("it has not");
     command.while_running(eventually("it writes", writes)).await?;
     let during = kubectl(world, holder).await?;
-    command.signal(Signal::INT)?;
+    command.signal(signal)?;
     let (code, log) = (command.exited().await?.code(), command.log()?);
     stall.lift();
     let after = kubectl(world, holder).await?;

@@ -108,7 +108,7 @@ async fn a_deletion_of_load_balancers_that_is_interrupted_is_finished_by_the_nex
     assert_eq!(world.inventory(), before.1);
     assert!(world.sim.remove(&ip), "the other cluster has lost its address");
 
-    let log = interrupt_while_writing(&world, &format!("{DELETE} --ignore-errors")).await?;
+    let log = interrupt_while_writing(&world, &format!("{DELETE} --ignore-errors"), Signal::INT).await?;
     for line in ["remains    Azure", "remains    address", "remains    Deployment"] {
         assert!(log.contains(line), "{log}");
     }

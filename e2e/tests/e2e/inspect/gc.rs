@@ -2,7 +2,7 @@
 
 use lazuli_azure_sim::Fault;
 use lazuli_e2e::{World, load_balancer};
-use lazuli_testbed::{Context, Result, eventually};
+use lazuli_testbed::{Context, Result, Signal, eventually};
 
 use super::{abandon, kubectl, run, serve};
 use crate::install::interrupt_while_writing;
@@ -24,7 +24,7 @@ async fn only_confirmed_orphans_are_released() -> Result {
     run(&world, "gc --silent default/a").await?.exited(1)?.saying(&["no orphan"])?;
     assert_eq!(world.sim.writes(), 0);
 
-    let log = interrupt_while_writing(&world, "gc --silent --cloud-config=azure.json").await?;
+    let log = interrupt_while_writing(&world, "gc --silent --cloud-config=azure.json", Signal::TERM).await?;
     assert!(log.contains(&format!("not released {x}")), "{log}");
 
     run(&world, &format!("gc --silent {x}")).await?.exited(0)?.saying(&[&format!("released {x}")])?;
