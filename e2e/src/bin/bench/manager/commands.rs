@@ -2,13 +2,17 @@
 
 use std::{fs, process::Stdio, time::Duration};
 
+use k8s_openapi::api::core::v1::Service;
+use kube::{ResourceExt, api::Patch};
 use lazuli_e2e::World;
+use lazuli_node_lifecycle::retirement;
 use lazuli_testbed::{Context, Result, ensure};
+use serde_json::json;
 use tokio::{process::Command, time::timeout};
 
 use super::{
     Contender, Row,
-    rig::{self, LIMIT, ONE_SECOND, Stopwatch, pace},
+    rig::{self, LIMIT, ONE_SECOND, Stopwatch, concurrently, pace},
     services::{provision, spread_out},
 };
 
@@ -23,26 +27,40 @@ pub(super) async fn all(contender: &Contender, nodes: usize, count: u16) -> Resu
     let install = format!(
         "{CLUSTER} --image=registry.example/lazuli --components=cloud-controller-manager,cloud-node-manager,node-retirer"
     );
-    let last = format!("service-{}", count - 1);
-    let commands = [
-        ("plan", CLUSTER, ""),
-        ("status", CLUSTER, &last),
-        ("doctor", CLUSTER, ""),
-        ("gc --dry-run", CLUSTER, ""),
-        ("install", &install, "cloud-controller-manager"),
-        ("node retire --dry-run", "second000000", "second/virtualMachines/0"),
-        ("uninstall --dry-run", "--load-balancers=delete", "cloud-controller-manager"),
-        ("uninstall --load-balancers=delete", "--silent --timeout=30m", ""),
-    ];
     let mut rows = Vec::new();
-    for (command, flags, says) in commands {
+    let mut measure = async |command: &str, flags: &str, says: &str| {
         rig::refill(&world).await;
         let name = format!("{nodes} nodes, {count} Services: `lazuli {command}`");
         let words: Vec<_> = command.split(' ').chain(flags.split(' ')).collect();
-        rows.push(time(contender, &world, &name, &words, says).await.with_context(|| name.clone())?);
-    }
+        time(contender, &world, &name, &words, says).await.context(name).map(|row| rows.push(row))
+    };
+    measure("plan", CLUSTER, "").await?;
+    measure("status", CLUSTER, &format!("service-{}", count - 1)).await?;
+    measure("doctor", CLUSTER, "").await?;
+
+    let tenth = services.get(..usize::from(count / 10)).context("there are too few Services")?;
+    concurrently(tenth, async |service| abandon(&world, service).await).await?;
+    measure("gc --dry-run", CLUSTER, "default/service-0").await?;
+    measure("gc", &format!("{CLUSTER} --silent"), "released").await?;
+
+    measure("install", &install, "cloud-controller-manager").await?;
+    measure("node retire --dry-run", "second000000", "second/virtualMachines/0").await?;
+    let account = world.plane.service_account("kube-system", "retirer", &retirement::cluster_rules()).await?;
+    let retirer = world.retirer(&account, &[])?;
+    measure("node retire", "second000000", "is retired").await?;
+    drop(retirer);
+
+    measure("uninstall --dry-run", "--load-balancers=delete", "cloud-controller-manager").await?;
+    measure("uninstall --load-balancers=delete", "--silent --timeout=30m", "").await?;
     ensure!(world.inventory().is_empty(), "Azure still has:\n{}", world.inventory());
     Ok(rows)
+}
+
+/// Deletes a Service while no controller runs, which leaves its resources as orphans.
+async fn abandon(world: &World, service: &Service) -> Result {
+    let (name, patch) = (service.name_any(), Patch::Merge(json!({ "metadata": { "finalizers": null } })));
+    world.services().patch(&name, &Default::default(), &patch).await?;
+    Ok(world.services().delete(&name, &Default::default()).await.map(drop)?)
 }
 
 /// Runs a command under GNU time, which learns the peak memory of a process that has ended. The command
