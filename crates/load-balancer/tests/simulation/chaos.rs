@@ -110,8 +110,6 @@ impl History {
         };
         settings.unverified.overlap =
             dice.choice([Overlap::Conflict, Overlap::Retryable, Overlap::CancelEarlier]).unwrap();
-        (settings.unverified.if_match_on_delete, settings.unverified.nic_write_reaches_siblings) =
-            (dice.bool(), dice.bool());
         let pair = json!([{ "name": "kubernetes", "primaryVMSet": "pool" }, { "name": "second", "primaryVMSet": "avset" }]);
         let mut config = dice
             .choice([
@@ -122,6 +120,22 @@ impl History {
             .unwrap();
         config["clusterServiceLoadBalancerHealthProbeMode"] =
             dice.choice(["shared", "servicenodeport"]).into();
+        // What is not known of Azure must not matter.
+        let unknown = &mut settings.unverified;
+        for switch in [
+            &mut unknown.cancelled_pool_write_is_undone,
+            &mut unknown.if_none_match,
+            &mut unknown.if_match_on_delete,
+            &mut unknown.if_match_everywhere,
+            &mut unknown.nic_write_reaches_siblings,
+            &mut unknown.etag_in_body,
+            &mut unknown.omitted_is_kept,
+            &mut unknown.strict_security_rules,
+            &mut unknown.retry_after_when_throttled,
+        ] {
+            *switch = dice.bool();
+        }
+        unknown.lists_miss_new_for = SECOND * dice.choice([0, 0, 5]).unwrap();
         let mut rig = Rig::with(config, settings).await;
         rig.user_ip("shared");
         // Another cluster's entry, in the rule that ours will want for port 100.
