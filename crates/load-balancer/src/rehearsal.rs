@@ -1,7 +1,7 @@
 //! Plays plans forward on a copy of what was read, to show every write without making one.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     sync::{Arc, Mutex},
 };
@@ -159,13 +159,13 @@ impl Stage {
             }
         }
         let frontends = balancer.iter().flat_map(|balancer| balancer.frontends.values());
-        let attached: Vec<_> = frontends.filter_map(|frontend| frontend.public_ip()).collect();
+        let attached: HashSet<_> = frontends.filter_map(|frontend| frontend.public_ip()).collect();
         for reading in self.readings.values_mut().flatten() {
             let Reading::PublicIps(ips) = reading else { continue };
             let updated = ips.by_name.values().map(|ip| {
                 let elsewhere = ip.holder.clone().filter(|holder| !id.contains(holder));
                 PublicIp {
-                    holder: attached.contains(&ip.id()).then(|| id.clone()).or(elsewhere),
+                    holder: attached.contains(ip.id()).then(|| id.clone()).or(elsewhere),
                     ..PublicIp::clone(ip)
                 }
             });
@@ -186,23 +186,23 @@ impl Stage {
         } else {
             Source::PrivateLinks(id.resource_group())
         };
-        let reading = match self.readings.get(&source) {
+        match self.readings.get_mut(&source) {
             Some(Ok(Reading::PublicIps(ips))) => {
-                let holder = ips.by_name.get(&Name::of(id)).and_then(|ip| ip.holder.clone());
-                let new = stored.map(PublicIp::read).transpose()?.map(|ip| PublicIp { holder, ..ip });
-                let others = ips.by_name.values().filter(|ip| ip.id() != id).map(|ip| PublicIp::clone(ip));
-                Reading::PublicIps(Arc::new(others.chain(new).collect()))
+                let ips = Arc::make_mut(ips);
+                let holder = ips.remove(&Name::of(id)).and_then(|ip| ip.holder.clone());
+                if let Some(stored) = stored {
+                    ips.insert(PublicIp { holder, ..PublicIp::read(stored)? });
+                }
             }
-            Some(Ok(Reading::PrivateLinks(links))) => {
+            Some(Ok(Reading::PrivateLinks(listed))) => {
                 let mut links: Vec<_> =
-                    links.iter().filter(|link| link.document.id != *id).cloned().collect();
+                    listed.iter().filter(|link| link.document.id != *id).cloned().collect();
                 links.iter_mut().for_each(|link| link.connections.retain(|connection| connection != id));
                 links.extend(stored.map(PrivateLink::read).transpose()?);
-                Reading::PrivateLinks(links.into())
+                *listed = links.into();
             }
-            _ => return Ok(()),
-        };
-        self.set(source, reading);
+            _ => {}
+        }
         Ok(())
     }
 

@@ -1,14 +1,12 @@
 //! Finds someone else's security rule that lets more in than a restricted Service asks for.
 
-use std::net::IpAddr;
-
 use lazuli_azure::IpFamily;
 
 use super::{address::is_private, owner::Owner};
 use crate::{
     Warning,
     name::Name,
-    resources::{ForeignRule, Grant, SecurityGroup},
+    resources::{ForeignRule, Grant, SecurityGroup, network},
 };
 
 pub(super) fn warning(group: &SecurityGroup, owner: &Owner) -> Option<Warning> {
@@ -23,12 +21,8 @@ fn wider_rule<'a>(group: &'a SecurityGroup, owner: &Owner) -> Option<(&'a Foreig
     let target = owner.target().filter(|_| access.is_restricted())?;
     let is_extra = |source: &&Name| {
         let is_local = **source.folded() == *"virtualnetwork"
-            || source
-                .as_str()
-                .split('/')
-                .next()
-                .and_then(|text| text.parse().ok())
-                .is_some_and(|address: IpAddr| !address.is_unspecified() && is_private(address));
+            || network(source.as_str())
+                .is_some_and(|net| !net.addr().is_unspecified() && is_private(net.addr()));
         !(access.admits(source)
             || **source.folded() == *"azureloadbalancer"
             || (is_local && !access.denies_rest))

@@ -15,7 +15,7 @@ use serde::Deserialize;
 
 use super::{
     Protocol, Tags,
-    json::{Envelope, List, address_of, each, id_of, name_of, word},
+    json::{Envelope, List, address_of, each, family_of, id_of, name_of, word},
 };
 use crate::name::Name;
 
@@ -214,8 +214,7 @@ impl Frontend {
     fn read(child: Envelope<FrontendProperties>) -> (Name, Self) {
         let binding = child.properties.and_then(|properties| {
             let address = address_of(properties.address);
-            let is_v6 = properties.version.is_some_and(|version| **word(&version).folded() == *"ipv6");
-            let family = address.map_or(if is_v6 { IpFamily::V6 } else { IpFamily::V4 }, IpFamily::of);
+            let family = address.map_or(family_of(properties.version), IpFamily::of);
             let private = id_of(properties.subnet).map(|subnet| Binding::Private { subnet, family, address });
             id_of(properties.public_ip).map(Binding::Public).or(private)
         });

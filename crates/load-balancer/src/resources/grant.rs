@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeSet,
-    fmt::Write,
     hash::{Hash, Hasher},
     sync::Arc,
 };
@@ -148,9 +147,5 @@ impl Hash for Grant {
 }
 
 pub(crate) fn digest(text: &str) -> String {
-    Md5::digest(text).iter().fold(String::new(), |mut hex, byte| {
-        // Writing to a String cannot fail.
-        let _ = write!(hex, "{byte:02x}");
-        hex
-    })
+    hex::encode(Md5::digest(text))
 }

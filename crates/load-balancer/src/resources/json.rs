@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, fmt, net::IpAddr};
 
-use lazuli_azure::{Document, ResourceId, models::network::SubResource};
+use lazuli_azure::{
+    Document, IpFamily, ResourceId,
+    models::network::{IpVersion, SubResource},
+};
 use lazuli_error::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -85,6 +88,15 @@ pub(super) fn address_of(text: Option<String>) -> Option<IpAddr> {
 /// A model's enum as its word. The models match case, and Azure does not.
 pub(super) fn word(value: &impl Serialize) -> Name {
     Name::new(serde_json::to_value(value).unwrap_or_default().as_str().unwrap_or_default())
+}
+
+/// IPv4 where no version is given.
+pub(super) fn family_of(version: Option<IpVersion>) -> IpFamily {
+    if version.is_some_and(|version| **word(&version).folded() == *"ipv6") {
+        IpFamily::V6
+    } else {
+        IpFamily::V4
+    }
 }
 
 pub(super) fn reference(id: &ResourceId) -> Value {

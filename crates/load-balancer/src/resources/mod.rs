@@ -22,7 +22,7 @@ pub(crate) use self::{
     json::{Edits, Placement},
     private_link::{NatAddress, Offer, PrivateLink, PrivateLinkEdit},
     public_ip::{IpTags, PublicIp, PublicIpEdit, PublicIps},
-    security_group::{ForeignRule, ManagedRule, PRIORITIES, SecurityEdit, SecurityGroup},
+    security_group::{ForeignRule, ManagedRule, PRIORITIES, SecurityEdit, SecurityGroup, network},
     subnet::Subnet,
     tags::Tags,
 };

@@ -18,7 +18,8 @@ use serde_json::{Value, json};
 use super::{
     Placement, Tags,
     json::{
-        Envelope, List, address_of, each, id_of, reference, set_fields, set_properties, word, write_reason,
+        Envelope, List, address_of, each, family_of, id_of, reference, set_fields, set_properties,
+        write_reason,
     },
 };
 use crate::name::Name;
@@ -70,11 +71,10 @@ impl PublicIp {
         let (is_basic, tags) = (envelope.is_basic(), Tags::of(&mut envelope));
         let properties = envelope.properties.unwrap_or_default();
         let services = tags.owner(Tags::SERVICES).into_iter().flat_map(|list| list.as_str().split(','));
-        let is_v6 = properties.version.is_some_and(|version| **word(&version).folded() == *"ipv6");
         Ok(Self {
             name: Name::of(&document.id),
             location: envelope.location.unwrap_or_default(),
-            family: if is_v6 { IpFamily::V6 } else { IpFamily::V4 },
+            family: family_of(properties.version),
             address: address_of(properties.ip_address),
             holder: id_of(properties.ip_configuration.or(properties.nat_gateway)),
             prefix: id_of(properties.prefix),
@@ -93,23 +93,39 @@ impl PublicIp {
 }
 
 /// The public IPs of one resource group.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct PublicIps {
     pub(crate) by_name: BTreeMap<Name, Arc<PublicIp>>,
     pub(crate) by_address: HashMap<IpAddr, Arc<PublicIp>>,
     pub(crate) by_service: HashMap<Name, Vec<Arc<PublicIp>>>,
 }
 
+impl PublicIps {
+    pub(crate) fn insert(&mut self, ip: PublicIp) {
+        let ip = Arc::new(ip);
+        self.by_address.extend(ip.address.map(|address| (address, ip.clone())));
+        for service in &ip.services {
+            self.by_service.entry(service.clone()).or_default().push(ip.clone());
+        }
+        self.by_name.insert(ip.name.clone(), ip);
+    }
+
+    pub(crate) fn remove(&mut self, name: &Name) -> Option<Arc<PublicIp>> {
+        let ip = self.by_name.remove(name)?;
+        if let Some(address) = &ip.address {
+            self.by_address.remove(address);
+        }
+        for service in &ip.services {
+            self.by_service.entry(service.clone()).or_default().retain(|other| other.name != *name);
+        }
+        Some(ip)
+    }
+}
+
 impl FromIterator<PublicIp> for PublicIps {
     fn from_iter<I: IntoIterator<Item = PublicIp>>(ips: I) -> Self {
         let mut all = Self::default();
-        for ip in ips.into_iter().map(Arc::new) {
-            all.by_address.extend(ip.address.map(|address| (address, ip.clone())));
-            ip.services
-                .iter()
-                .for_each(|service| all.by_service.entry(service.clone()).or_default().push(ip.clone()));
-            all.by_name.insert(ip.name.clone(), ip);
-        }
+        ips.into_iter().for_each(|ip| all.insert(ip));
         all
     }
 }

@@ -82,7 +82,8 @@ fn one_or_many(one: Option<String>, many: List<String>) -> Vec<String> {
     one.into_iter().chain(each(many)).filter(|text| !text.is_empty()).collect()
 }
 
-fn network(text: &str) -> Option<IpNet> {
+/// A range or a single address, as security rules write them.
+pub(crate) fn network(text: &str) -> Option<IpNet> {
     text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok()
 }
 

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Warning,
     name::Name,
-    resources::{Grant, Port, Sources},
+    resources::{Grant, Port, Sources, network},
 };
 
 /// It is parsed apart from everything else, so that a Service that is invalid can still be narrowed.
@@ -75,10 +75,9 @@ impl Access {
 
     /// Whether everyone in `source`, as a security rule writes it, is admitted.
     pub(crate) fn admits(&self, source: &Name) -> bool {
-        let text = source.as_str();
-        match text.parse::<IpNet>().or_else(|_| text.parse::<std::net::IpAddr>().map(IpNet::from)) {
-            Ok(net) => self.ranges.iter().any(|range| range.contains(&net)),
-            Err(_) => self.tags.contains(source) || self.ranges.iter().any(|range| range.prefix_len() == 0),
+        match network(source.as_str()) {
+            Some(net) => self.ranges.iter().any(|range| range.contains(&net)),
+            None => self.tags.contains(source) || self.ranges.iter().any(|range| range.prefix_len() == 0),
         }
     }
 
