@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 
 use crate::{
-    tools,
-    workspace::{self, Profile, Workspace, cargo},
+    shipped, tools,
+    workspace::{self, Workspace},
 };
 
 #[derive(Args)]
@@ -42,7 +42,9 @@ impl Subject {
     /// Our binaries that it measures, and the programs that it needs installed.
     fn needs(self) -> (&'static [&'static str], &'static [&'static str]) {
         match self {
-            Self::Manager => (&["cloud-controller-manager", "cloud-node-manager", "lazuli"], &["time"]),
+            Self::Manager => {
+                (&["cloud-controller-manager", "cloud-node-manager", "node-retirer", "lazuli"], &["time"])
+            }
             Self::Proxy => (&["service-proxy"], &["nginx", "wrk"]),
             Self::NodeManager => (&["cloud-node-manager"], &[]),
             Self::Retirement => (&["node-retirer", "cloud-node-manager"], &[]),
@@ -67,15 +69,14 @@ pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     }
 
     tools::provide(workspace, tools::CONTROL_PLANE)?;
-    for package in subjects.iter().flat_map(|subject| subject.needs().0) {
-        workspace::run(cargo("build").args(["--release", "--package", package]))?;
-    }
+    let measured: Vec<_> = subjects.iter().flat_map(|subject| subject.needs().0).copied().collect();
+    let built = shipped::build(workspace, &measured)?;
     // The simulator is in the driver, and shares the cores with what is measured.
-    workspace::run(cargo("build").args(["--release", "--package", "lazuli-e2e", "--bin", "bench"]))?;
+    workspace::run(shipped::cargo_build()?.args(["--package=lazuli-e2e", "--bin=bench"]))?;
     subjects.iter().try_for_each(|subject| {
-        let mut bench = Command::new(workspace.output(Profile::RELEASE).join("bench"));
+        let mut bench = Command::new(built.join("bench"));
         bench
-            .env("LAZULI_BINARIES", workspace.output(Profile::RELEASE))
+            .env("LAZULI_BINARIES", &built)
             .env("LAZULI_RESULTS", workspace.target_directory.join("bench"))
             .env("PATH", env::join_paths(&folders)?);
         bench.arg(subject.to_possible_value().context("a subject has no name")?.get_name());

@@ -4,6 +4,7 @@ mod bench;
 mod dist;
 mod layering;
 mod lint;
+mod shipped;
 mod soak;
 mod test;
 mod tools;

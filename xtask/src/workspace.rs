@@ -19,8 +19,6 @@ pub(crate) struct Profile {
 }
 
 impl Profile {
-    pub(crate) const RELEASE: Self = Self { release: true };
-
     pub(crate) fn flag(self) -> Option<&'static str> {
         self.release.then_some("--release")
     }
@@ -51,9 +49,7 @@ impl Workspace {
 
 /// The output of `cargo metadata`.
 pub(crate) fn metadata<T: DeserializeOwned>(scope: &str) -> Result<T> {
-    let output = cargo("metadata").args(["--format-version=1", scope]).stderr(Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "`cargo metadata` failed");
-    Ok(serde_json::from_slice(&output.stdout)?)
+    Ok(serde_json::from_str(&output(cargo("metadata").args(["--format-version=1", scope]))?)?)
 }
 
 /// A cargo command that resolves dependencies. In CI it may not change Cargo.lock.
@@ -89,4 +85,18 @@ pub(crate) fn run(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("cannot run `{line}`"))?;
     ensure!(status.success(), "`{line}` failed ({status})");
     Ok(())
+}
+
+/// Runs a command, and returns what it printed.
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let output =
+        command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot run {command:?}"))?;
+    let text = String::from_utf8(output.stdout)?;
+    ensure!(
+        output.status.success(),
+        "{} failed ({}):\n{text}",
+        command.get_program().display(),
+        output.status
+    );
+    Ok(text)
 }

@@ -5,10 +5,10 @@ use std::{fs, path::Path, process::Command};
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::{BINARIES, output};
 use crate::{
+    shipped::BINARIES,
     tools,
-    workspace::{self, Workspace, cargo, in_root, metadata},
+    workspace::{self, Workspace, cargo, in_root, metadata, output},
 };
 
 /// It installs, provisions a Service, initialises a Node, proxies a request and retires a machine.

@@ -10,8 +10,11 @@ use std::{
 use anyhow::{Context, Result};
 use base64::{Engine, engine::general_purpose::STANDARD};
 
-use super::{BINARIES, VERSION};
-use crate::workspace::{self, in_root};
+use super::VERSION;
+use crate::{
+    shipped::BINARIES,
+    workspace::{self, in_root},
+};
 
 pub(super) const BUILDERS: [&str; 3] = ["docker", "podman", "buildah"];
 

@@ -3,20 +3,17 @@
 mod check;
 mod images;
 
-use std::{
-    env, fs,
-    path::Path,
-    process::{Command, Stdio},
-};
+use std::{fs, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use sha2::{Digest, Sha256};
 
-use crate::workspace::{self, Workspace, cargo, in_root};
+use crate::{
+    shipped::{self, BINARIES},
+    workspace::{self, Workspace},
+};
 
-const BINARIES: [&str; 5] =
-    ["cloud-controller-manager", "cloud-node-manager", "node-retirer", "service-proxy", "lazuli"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Args)]
@@ -39,7 +36,7 @@ pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     // A missing tool should not cost a whole build first.
     let builder =
         (!options.no_images).then(|| images::Builder::find(options.builder.as_deref())).transpose()?;
-    let built = workspace.target_directory.join(build()?).join("release");
+    let built = shipped::build(workspace, &BINARIES)?;
     let dist = workspace.target_directory.join("dist");
     if dist.exists() {
         fs::remove_dir_all(&dist)?;
@@ -61,19 +58,6 @@ pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     }
     write_checksums(&dist)?;
     if options.check { check::run(workspace, &dist) } else { Ok(()) }
-}
-
-/// Builds for musl if that target is installed, and otherwise links glibc in. Returns the target.
-fn build() -> Result<String> {
-    let target = |libc| format!("{}-unknown-linux-{libc}", env::consts::ARCH);
-    let musl = output(in_root("rustc").args(["--print=target-libdir", "--target", &target("musl")]))?;
-    let target = target(if Path::new(musl.trim_end()).is_dir() { "musl" } else { "gnu" });
-    let flags = env::var("RUSTFLAGS").unwrap_or_default() + " -C target-feature=+crt-static";
-    let mut build = cargo("build");
-    // Naming the target keeps the flags from procedural macros, which cannot be static.
-    build.args(["--release", "--target", &target]).env("RUSTFLAGS", flags.trim_start());
-    workspace::run(build.args(BINARIES.map(|name| format!("--package={name}"))))?;
-    Ok(target)
 }
 
 fn check_binary(name: &str, elf: &[u8]) -> Result<()> {
@@ -106,22 +90,9 @@ fn write_checksums(dist: &Path) -> Result<()> {
     Ok(fs::write(dist.join("SHA256SUMS"), sums)?)
 }
 
-fn output(command: &mut Command) -> Result<String> {
-    let output =
-        command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot run {command:?}"))?;
-    let text = String::from_utf8(output.stdout)?;
-    ensure!(
-        output.status.success(),
-        "{} failed ({}):\n{text}",
-        command.get_program().display(),
-        output.status
-    );
-    Ok(text)
-}
-
 #[test]
 #[cfg(all(target_os = "linux", not(target_feature = "crt-static")))]
 fn a_binary_that_needs_a_loader_is_refused() {
-    let this_test = fs::read(env::current_exe().unwrap()).unwrap();
+    let this_test = fs::read(std::env::current_exe().unwrap()).unwrap();
     assert_eq!(check_binary("test", &this_test).unwrap_err().to_string(), "test is linked dynamically");
 }
