@@ -185,7 +185,7 @@ pub(crate) fn segment(name: &str) -> Cow<'_, str> {
 
 impl PartialEq for ResourceId {
     fn eq(&self, other: &Self) -> bool {
-        self.0.len() == other.0.len() && self.cmp(other).is_eq()
+        self.0 == other.0 || (self.0.len() == other.0.len() && self.cmp(other).is_eq())
     }
 }
 
@@ -193,13 +193,11 @@ impl Eq for ResourceId {}
 
 impl Ord for ResourceId {
     fn cmp(&self, other: &Self) -> Ordering {
-        // IDs share long prefixes, nearly always in the same case: fold only the chunks that differ.
-        let chunks = self.0.as_bytes().chunks(32).zip(other.0.as_bytes().chunks(32));
-        chunks
-            .filter(|(a, b)| a != b)
-            .map(|(a, b)| a.iter().map(u8::to_ascii_lowercase).cmp(b.iter().map(u8::to_ascii_lowercase)))
-            .find(|order| order.is_ne())
-            .unwrap_or_else(|| self.0.len().cmp(&other.0.len()))
+        // IDs share long prefixes, nearly always in the same case: fold only from where they differ.
+        let (a, b) = (self.0.as_bytes(), other.0.as_bytes());
+        let chunks = a.as_chunks::<16>().0.iter().zip(b.as_chunks::<16>().0);
+        let same = 16 * chunks.take_while(|(a, b)| a == b).count();
+        a.iter().skip(same).map(u8::to_ascii_lowercase).cmp(b.iter().skip(same).map(u8::to_ascii_lowercase))
     }
 }
 

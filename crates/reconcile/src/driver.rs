@@ -14,6 +14,7 @@ use tokio::{task::JoinSet, time::Instant};
 use crate::{
     Party, World, Write,
     inventory::{Staleness, Start},
+    ledger::patience,
 };
 
 /// Even with nothing to do the loop comes round this often, so that its owner can tell that it lives.
@@ -179,10 +180,10 @@ impl<C: Cloud> Loop<C> {
                 }
                 self.world.ledger.confirm(&source, start.tick);
             }
-            Ended::Write(Start { tick: id, at }, write, result) => {
-                self.durations.extend(write.linger.map(|_| (write.target.clone(), now - at)));
+            Ended::Write(start, write, result) => {
+                self.durations.extend(write.linger.map(|_| (write.target.clone(), now - start.at)));
                 let tick = self.next_tick();
-                self.world.ledger.end(id, &write.locks, tick);
+                self.world.ledger.end(start, &write.locks, tick, now);
                 match result {
                     Ok(()) => {
                         drop(self.unproven.insert(write.target, (fingerprint(&write.change), write.parties)))
@@ -240,6 +241,7 @@ impl<C: Cloud> Loop<C> {
             wanted.extend(write.locks.iter().map(|lock| lock.resource.clone()));
             let since = earlier.get(&write.target).copied().unwrap_or(now);
             let longest = self.durations.get(&write.target).map_or(LINGER, |took| LINGER.max(*took / 4));
+            let longest = longest.max(patience(write.waited.saturating_sub(now - since)));
             let lingers = write.linger.map(|until| until.min(since + longest)).filter(|until| *until > now);
             self.next_plan = lingers.map_or(self.next_plan, |until| until.min(self.next_plan));
             if self.world.history.permits(&write.target, &write.parties, now) && lingers.is_none() {
@@ -255,8 +257,8 @@ impl<C: Cloud> Loop<C> {
                     queued.entry(lock.resource.clone()).or_insert(write.lane);
                 }
             }
-            // The wait for a batch starts once the previous write is over.
-            let since = if self.world.ledger.is_excluded(&write.target) { now } else { since };
+            // The wait for a batch starts once the previous one is over. Writes that merely lock its target do not restart it.
+            let since = if self.world.ledger.is_being_written(&write.target) { now } else { since };
             self.waiting.insert(write.target, since);
         }
         self.turns

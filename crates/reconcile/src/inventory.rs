@@ -61,8 +61,8 @@ pub(crate) enum Staleness {
     None,
     /// A write is running. A read would show it half done, and one follows when it ends.
     Coming,
-    /// A write has ended, and others will touch it again.
-    Growing,
+    /// A write has ended, and others will touch it again. Its outcome can wait for theirs until then.
+    Growing(Instant),
     /// The last write that touches it has ended.
     Final,
 }
@@ -138,8 +138,9 @@ impl<S: Ord + Clone, R> Inventory<S, R> {
                     _ => latest.ended + backoff(latest.failures),
                 },
                 (Ok(_), Staleness::Final) => now,
-                (Ok(_), Staleness::Growing) => {
-                    latest.ended + SPACING.max((latest.ended - latest.started) * 2)
+                (Ok(_), Staleness::Growing(due)) => {
+                    let spaced = latest.ended + SPACING.max((latest.ended - latest.started) * 2);
+                    spaced.max(due.min(latest.ended + age))
                 }
                 (Ok(_), Staleness::Coming) if age == RESYNC => return None,
                 (Ok(_), Staleness::None | Staleness::Coming) => latest.ended + age,

@@ -3,21 +3,41 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
+    time::Duration,
 };
 
 use lazuli_azure::ResourceId;
+use tokio::time::Instant;
 
-use crate::{Write, inventory::Staleness, write::Lock};
+use crate::{
+    Write,
+    inventory::{Staleness, Start},
+    write::Lock,
+};
 
 /// A turn of sharers ends only when all have finished, so its size bounds how long others wait.
 const MOST_SHARERS: usize = 64;
+
+/// How much longer something that has taken this long may wait for company. Work that queues behind Azure's
+/// limits ends bit by bit, and this gathers it into batches that grow, so that it costs few lists and plans.
+pub(crate) fn patience(waited: Duration) -> Duration {
+    (waited / 4).min(Duration::from_secs(10))
+}
+
+#[derive(Clone, Copy)]
+struct End {
+    tick: u64,
+    /// When its outcome is to be read, even if other writes are still running.
+    due: Instant,
+}
 
 /// One write's claim on one resource. It lasts until a read that started after the write ended.
 struct Hold<S> {
     write: u64,
     source: S,
     exclusive: bool,
-    ended: Option<u64>,
+    is_target: bool,
+    ended: Option<End>,
     /// Set on the write's target only.
     parties: BTreeSet<Arc<str>>,
 }
@@ -49,8 +69,12 @@ impl<S: Ord + Clone> Ledger<S> {
         self.on(resource).iter().any(|hold| hold.exclusive)
     }
 
+    pub(crate) fn is_being_written(&self, target: &ResourceId) -> bool {
+        self.on(target).iter().any(|hold| hold.is_target)
+    }
+
     pub(crate) fn is_changing_for(&self, resource: &ResourceId, party: &str) -> bool {
-        self.on(resource).iter().any(|hold| hold.parties.contains(party))
+        self.parties.contains(party) && self.on(resource).iter().any(|hold| hold.parties.contains(party))
     }
 
     pub(crate) fn is_anything_changing_for(&self, party: &str) -> bool {
@@ -74,23 +98,26 @@ impl<S: Ord + Clone> Ledger<S> {
                 write: id,
                 source: lock.source.clone(),
                 exclusive: lock.exclusive,
+                is_target: lock.resource == write.target,
                 ended: None,
                 parties: parties.map(|party| party.id.clone()).collect(),
             });
         }
     }
 
-    pub(crate) fn end(&mut self, id: u64, locks: &[Lock<S>], tick: u64) {
+    pub(crate) fn end(&mut self, write: Start, locks: &[Lock<S>], tick: u64, now: Instant) {
         for lock in locks {
+            // Further sharers start only with a plan, so those get no wait.
+            let end = End { tick, due: if lock.exclusive { now + patience(now - write.at) } else { now } };
             let holds = self.holds.get_mut(&lock.resource).into_iter().flatten();
-            holds.filter(|hold| hold.write == id).for_each(|hold| hold.ended = Some(tick));
+            holds.filter(|hold| hold.write == write.tick).for_each(|hold| hold.ended = Some(end));
         }
     }
 
     /// A read of `source` that started at `tick` has ended.
     pub(crate) fn confirm(&mut self, source: &S, tick: u64) {
         self.holds.retain(|_, holds| {
-            holds.retain(|hold| hold.source != *source || hold.ended.is_none_or(|ended| ended > tick));
+            holds.retain(|hold| hold.source != *source || hold.ended.is_none_or(|end| end.tick > tick));
             !holds.is_empty()
         });
         self.parties = self.holds.values().flatten().flat_map(|hold| hold.parties.iter().cloned()).collect();
@@ -98,16 +125,16 @@ impl<S: Ord + Clone> Ledger<S> {
 
     /// Every source that a hold waits on.
     pub(crate) fn staleness(&self) -> BTreeMap<S, Staleness> {
-        let mut seen = BTreeMap::<&S, (bool, bool)>::new();
+        let mut seen = BTreeMap::<&S, (Option<Instant>, bool)>::new();
         for hold in self.holds.values().flatten() {
-            let (ended, running) = seen.entry(&hold.source).or_default();
-            *ended |= hold.ended.is_some();
+            let (due, running) = seen.entry(&hold.source).or_default();
+            *due = hold.ended.map(|end| end.due).into_iter().chain(*due).min();
             *running |= hold.ended.is_none();
         }
         let staleness = |seen| match seen {
-            (true, false) => Staleness::Final,
-            (true, true) => Staleness::Growing,
-            (false, _) => Staleness::Coming,
+            (Some(_), false) => Staleness::Final,
+            (Some(due), true) => Staleness::Growing(due),
+            (None, _) => Staleness::Coming,
         };
         seen.into_iter().map(|(source, seen)| (source.clone(), staleness(seen))).collect()
     }

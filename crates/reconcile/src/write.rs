@@ -1,6 +1,6 @@
 //! A planned write, and whom it is for.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use lazuli_azure::ResourceId;
 use tokio::time::Instant;
@@ -29,6 +29,7 @@ pub struct Write<S, C> {
     pub(crate) locks: Vec<Lock<S>>,
     pub(crate) lane: &'static str,
     pub(crate) linger: Option<Instant>,
+    pub(crate) waited: Duration,
     pub(crate) is_divisible: bool,
 }
 
@@ -43,7 +44,16 @@ impl<S, C> Write<S, C> {
     /// A write to `target`, whose outcome a read of `source` shows.
     pub fn new(target: ResourceId, source: S, change: C) -> Self {
         let locks = vec![Lock { resource: target.clone(), source, exclusive: true }];
-        Self { target, change, parties: Vec::new(), locks, lane: "", linger: None, is_divisible: false }
+        Self {
+            target,
+            change,
+            parties: Vec::new(),
+            locks,
+            lane: "",
+            linger: None,
+            waited: Duration::ZERO,
+            is_divisible: false,
+        }
     }
 
     /// Names whom the write is for.
@@ -83,10 +93,18 @@ impl<S, C> Write<S, C> {
     }
 
     /// More changes are about to arrive, and may share the write. However often later plans say so, it
-    /// waits no more than a second, or a quarter of what the last such write took.
+    /// waits no more than a second, a quarter of what the last such write took, or what
+    /// [`awaited_for`](Self::awaited_for) allows.
     #[must_use]
     pub fn lingering_until(mut self, instant: Instant) -> Self {
         self.linger = Some(instant);
+        self
+    }
+
+    /// Everyone whom it is for has waited this long already, so it may linger for a quarter of that, up to 10 s.
+    #[must_use]
+    pub fn awaited_for(mut self, waited: Duration) -> Self {
+        self.waited = waited;
         self
     }
 }

@@ -212,6 +212,23 @@ async fn a_write_lingers_for_a_second_at_most() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_long_awaited_write_lingers_longer_but_others_cannot_prolong_that() {
+    let (set, started) = (Set::default(), Instant::now());
+    run_for(&mut Loop::new(set.clone()), 30, |world| {
+        let linger = |write: Write<_, _>| {
+            write.lingering_until(world.now() + SECOND * 60).awaited_for(SECOND * 600).in_lane("late")
+        };
+        let churn = |n| Write::new(id("child"), "set", Add(vec![n])).excluding(id("set"), "set");
+        let endless = missing(world, 100..200).into_iter().take(1).map(churn);
+        batched(world, [1]).into_iter().map(linger).chain(endless).collect()
+    })
+    .await;
+    let written = set.with(|numbers| numbers.writes.iter().find(|(_, add)| add.0 == [1]).unwrap().0);
+    // The first read, ten seconds, and the end of the write that it then queues behind.
+    assert_eq!(written - started, SECOND * 14);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_survey_reads_and_never_writes() {
     let set = Set::default();
     let plan =

@@ -1,6 +1,7 @@
 //! Joins the reconciler to Kubernetes: watches in, status and events out.
 
 mod metrics;
+mod pace;
 mod publisher;
 mod status;
 mod watches;
@@ -14,7 +15,7 @@ use lazuli_runtime::{Events, Health};
 use tokio::time::Instant;
 
 pub use self::{metrics::ServiceMetrics, watches::read_cluster};
-use self::{publisher::Publisher, watches::Watches};
+use self::{pace::Pace, publisher::Publisher, watches::Watches};
 use crate::{Reconciler, Settings};
 
 /// The loop comes round every few seconds even when idle, so this much silence means that it is stuck.
@@ -47,6 +48,7 @@ impl Controller {
         let mut watches = Watches::start(&self.client, &settings, self.node_selector);
         let mut reconciler = Reconciler::new(settings, self.arm, self.machines);
         let mut publisher = Publisher::new(self.client, self.events, self.metrics);
+        let mut pace = Pace::new();
         let heartbeat = self.health.heartbeat("service", PATIENCE);
         self.health.ready_when("service-watches", watches.check());
         loop {
@@ -56,12 +58,14 @@ impl Controller {
             let report = reconciler.step(watches.cluster());
             watches.follow_up(&report);
             publisher.publish(&report, watches.services());
-            // Planning takes at most a third of the time, and what arrives meanwhile shares the next plan.
-            tokio::time::sleep(started.elapsed().min(Duration::from_millis(500)) * 2).await;
+            let took = started.elapsed();
+            tracing::debug!(?took, services = report.services.len(), "planned");
+            let (rested, mut is_due) = (pace.rest_after(took), false);
             loop {
                 tokio::select! {
-                    () = reconciler.progress() => break,
-                    () = watches.changed() => break,
+                    () = reconciler.progress(), if !is_due => is_due = true,
+                    () = watches.changed(), if !is_due => is_due = true,
+                    () = tokio::time::sleep_until(rested), if is_due => break,
                     () = publisher.progress() => publisher.publish(&report, watches.services()),
                 }
             }

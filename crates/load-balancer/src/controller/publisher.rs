@@ -57,6 +57,8 @@ pub(super) struct Publisher {
     metrics: ServiceMetrics,
     tracks: HashMap<String, Track>,
     patches: JoinSet<(String, Result<()>)>,
+    /// Whether some Service found no room among them.
+    is_behind: bool,
     wake: Option<Instant>,
     orphans: Vec<Orphan>,
     node_warnings: BTreeMap<Arc<str>, Warning>,
@@ -71,6 +73,7 @@ impl Publisher {
             metrics,
             tracks,
             patches,
+            is_behind: false,
             wake: None,
             orphans: Vec::new(),
             node_warnings: BTreeMap::new(),
@@ -91,13 +94,18 @@ impl Publisher {
             {
                 track.patched(result);
             }
-            next = self.patches.try_join_next();
+            // Publishing looks at every Service, so it waits until there is room for many.
+            next = if self.is_behind && self.patches.len() > MOST_PATCHES / 2 {
+                self.patches.join_next().await
+            } else {
+                self.patches.try_join_next()
+            };
         }
     }
 
     pub(super) fn publish(&mut self, report: &Report, services: &[Arc<Seen>]) {
         let now = Instant::now();
-        self.wake = None;
+        (self.wake, self.is_behind) = (None, false);
         self.tracks.retain(|uid, _| report.services.contains_key(uid));
         for (seen, state) in
             services.iter().filter_map(|seen| Some((seen, report.services.get(seen.intent.uid())?)))
@@ -155,7 +163,11 @@ impl Publisher {
             .sent
             .as_ref()
             .is_some_and(|(on, sent, was_due)| Arc::ptr_eq(on, seen) && sent == state && *was_due == is_due);
-        if is_sent || track.is_patching || track.not_before > now || self.patches.len() >= MOST_PATCHES {
+        if is_sent || track.is_patching || track.not_before > now {
+            return;
+        }
+        if self.patches.len() >= MOST_PATCHES {
+            self.is_behind = true;
             return;
         }
         let patch = seen.patch(state, condition_for(&seen.intent, state).filter(|_| is_due));

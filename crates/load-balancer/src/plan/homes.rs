@@ -1,12 +1,12 @@
 //! With multiple load balancers, which pair of them each node is behind.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use super::{Stop, relink::find_vm, view::View};
 use crate::{Cluster, Node, cluster::Stance};
 
-/// By node name. `None` if no load balancer will have the node.
-pub(super) type Homes<'a> = BTreeMap<&'a Arc<str>, Option<usize>>;
+/// The nodes behind each pair. Under `None` are those that no load balancer will have.
+pub(super) type Homes<'a> = BTreeMap<Option<usize>, Vec<&'a Node>>;
 
 /// Nodes are placed on load balancers that exist. Nothing is stored: the pools say where each is now.
 pub(super) fn place<'a>(view: &View, cluster: &'a Cluster) -> Result<Homes<'a>, Stop> {
@@ -28,7 +28,7 @@ pub(super) fn place<'a>(view: &View, cluster: &'a Cluster) -> Result<Homes<'a>, 
         .filter(|(_, entry)| entry.rules.node_selector.as_ref().is_none_or(|selector| selector.is_empty()));
     let open: Vec<_> = open.map(|(pair, _)| *pair).collect();
 
-    let (mut homes, mut undecided) = (Homes::new(), Vec::new());
+    let (mut homes, mut undecided) = (Homes::new(), Vec::<(&Node, _)>::new());
     for node in
         cluster.nodes.values().filter(|node| node.facts.stance != Stance::Outsider && !existing.is_empty())
     {
@@ -39,26 +39,24 @@ pub(super) fn place<'a>(view: &View, cluster: &'a Cluster) -> Result<Homes<'a>, 
         let primary = existing.iter().find(|(_, entry)| {
             vm_set.is_some_and(|set| set.name().eq_ignore_ascii_case(&entry.rules.primary_vm_set))
         });
+        if let Some((pair, _)) = primary {
+            homes.entry(Some(*pair)).or_default().push(node);
+            continue;
+        }
         let selecting: Vec<_> = existing
             .iter()
             .map(|(pair, _)| *pair)
             .filter(|pair| node.facts.selected_by.contains(pair))
             .collect();
         let candidates = if selecting.is_empty() { open.clone() } else { selecting };
-        match primary
-            .map(|(pair, _)| *pair)
-            .or_else(|| candidates.iter().copied().find(|pair| is_in(node, *pair)))
-        {
-            Some(pair) => drop(homes.insert(node.name(), Some(pair))),
+        match candidates.iter().copied().find(|pair| is_in(node, *pair)) {
+            Some(pair) => homes.entry(Some(pair)).or_default().push(node),
             None => undecided.push((node, candidates)),
         }
     }
-    let mut sizes = BTreeMap::<usize, usize>::new();
-    homes.values().flatten().for_each(|pair| *sizes.entry(*pair).or_default() += 1);
     for (node, candidates) in undecided {
-        let smallest = candidates.into_iter().min_by_key(|pair| sizes.get(pair).copied().unwrap_or(0));
-        smallest.into_iter().for_each(|pair| *sizes.entry(pair).or_default() += 1);
-        homes.insert(node.name(), smallest);
+        let smallest = candidates.into_iter().min_by_key(|pair| homes.get(&Some(*pair)).map_or(0, Vec::len));
+        homes.entry(smallest).or_default().push(node);
     }
     Ok(homes)
 }

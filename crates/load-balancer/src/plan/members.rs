@@ -75,11 +75,11 @@ impl<'a> Members<'a> {
             return Ok(named.map(|node| (&**node, Stance::Member)).collect());
         }
         let homes = self.homes.as_ref().map_err(Stop::clone)?;
-        let stance = |node: &Node| match homes.get(node.name()) {
-            Some(home) if *home != Some(slot.name.pair) => Stance::Outsider,
-            _ => node.facts.stance,
-        };
-        Ok(nodes.values().map(|node| (&**node, stance(node))).collect())
+        if homes.is_empty() {
+            return Ok(nodes.values().map(|node| (&**node, node.facts.stance)).collect());
+        }
+        let at_home = homes.get(&Some(slot.name.pair)).into_iter().flatten();
+        Ok(at_home.map(|node| (*node, node.facts.stance)).collect())
     }
 
     /// A preconfigured pool is its maker's business, unless a new Service finds it empty.
@@ -109,10 +109,15 @@ impl<'a> Members<'a> {
     ) -> Result<Vec<IpAddr>, Stop> {
         let local = self.view.sight.settings.family_of_pool(pool).is_none().then_some(owner);
         let pool = slot.balancer().and_then(|balancer| balancer.pools.get(pool));
-        let (mut addresses, is_left_alone) = (Vec::new(), self.is_left_alone(slot, pool));
-        for (node, stance) in self.stances(slot, local)? {
+        let stances = if self.is_left_alone(slot, pool) {
+            self.cluster.nodes.values().map(|node| (&**node, Stance::AsItIs)).collect()
+        } else {
+            self.stances(slot, local)?
+        };
+        let mut addresses = Vec::new();
+        for (node, stance) in stances {
             let Some(address) = node.address(family) else { continue };
-            let is_in = match (if is_left_alone { Stance::AsItIs } else { stance }, pool) {
+            let is_in = match (stance, pool) {
                 (Stance::AsItIs, Some(pool)) if pool.holders.is_empty() => pool.addresses.contains(&address),
                 (Stance::AsItIs, Some(pool)) => {
                     holder_of(self.view, node)?.is_some_and(|holder| pool.holders.contains(holder))
@@ -181,12 +186,12 @@ impl<'a> Members<'a> {
                 }
             }
         }
-        let homeless = self.homes.iter().flatten().filter(|(_, home)| home.is_none());
+        let homeless = self.homes.iter().filter_map(|homes| homes.get(&None)).flatten();
         let warning = Warning::new(
             "FailedToFindLoadBalancerForNode",
             "no load balancer's primaryVMSet or nodeSelector takes this node",
         );
-        self.warnings.extend(homeless.map(|(name, _)| (Arc::clone(name), warning.clone())));
+        self.warnings.extend(homeless.map(|node| (node.name().clone(), warning.clone())));
         writes.extend(self.links.into_writes());
         self.warnings
     }

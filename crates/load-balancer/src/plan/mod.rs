@@ -24,7 +24,7 @@ mod target;
 mod view;
 mod wider;
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use lazuli_error::{Error, Kind, Subject};
 use lazuli_reconcile::Party;
@@ -121,7 +121,14 @@ pub(crate) fn plan(settings: &Settings, cluster: &Cluster, world: &World, detail
     };
     let is_service = |owner: &&Owner| !earlier_lives.iter().any(|intent| std::ptr::eq(intent, owner.intent));
     let until = owners.iter().filter(is_service).map(company).max().unwrap_or(world.now());
-    let writes = shared.into_iter().map(|write| write.lingering_until(until)).chain(writes).collect();
+    // Only Services that serve nobody yet can afford to wait longer.
+    let new = owners.iter().filter(|owner| owner.target().is_some() && owner.intent.published.is_empty());
+    let waits: HashMap<_, _> = new.map(|owner| (owner.id(), world.now() - owner.wishes.seen)).collect();
+    let linger = |write: Write| {
+        let waited = write.parties.iter().map(|party| waits.get(&party.id).copied()).min().flatten();
+        write.lingering_until(until).awaited_for(waited.unwrap_or_default())
+    };
+    let writes = shared.into_iter().map(linger).chain(writes).collect();
     report.orphans = orphans::find(&view, &census, &owners);
     for owner in owners.iter().filter(is_service) {
         report.services.insert(owner.wishes.uid.clone(), owner.state(&view));

@@ -122,3 +122,26 @@ async fn a_frontend_that_outlived_its_maker_slows_nobody() {
     }
     assert!(took[1] < took[0] + SECOND / 4, "{took:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_that_queues_behind_azures_limits_is_served_in_growing_batches_and_delays_no_edit() {
+    let entries = [("kubernetes", "pool"), ("second", "avset")];
+    let entries = entries.map(|(name, set)| json!({ "name": name, "primaryVMSet": set }));
+    let config = json!({
+        "loadBalancerBackendPoolConfigurationType": "nodeIP",
+        "multipleStandardLoadBalancerConfigurations": entries,
+    });
+    let mut rig = Rig::with(config, one_second_writes()).await;
+    rig.serve([service("first")]).await;
+    rig.sim.clear_calls();
+    many(450).for_each(|manifest| rig.apply(manifest));
+    rig.run_for(SECOND * 25).await;
+
+    rig.apply(service("first").ports(&[443]));
+    assert!(rig.run(SECOND * 4, |rig| rig.is_ready("first")).await);
+    assert!(!rig.is_at_rest());
+    rig.serve([]).await;
+    let lists = rig.sim.calls().into_iter().filter(|call| call.path.ends_with("/publicIPAddresses")).count();
+    let writes = rig.writes().iter().filter(|write| write.contains("loadBalancers")).count();
+    assert!(lists <= 32 && writes <= 25, "{lists} lists, {writes} writes");
+}
