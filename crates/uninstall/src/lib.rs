@@ -17,6 +17,7 @@
 //! deleted only once the Services are settled.
 
 mod azure;
+mod locker;
 mod namespace;
 mod nodes;
 mod objects;

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use crate::{
     Fate, Item, LoadBalancers, Options, Report,
     azure::{Azure, PLACE_ANNOTATION},
+    locker,
     namespace::strangers,
     nodes::Marked,
     objects::{Found, Query},
@@ -17,8 +18,6 @@ use crate::{
     stop::lease,
     survey::Survey,
 };
-
-const LOCKER: &str = "aks-managed-resource-locker";
 
 /// An uninstall that has passed its checks, and has changed nothing yet.
 pub struct Uninstall<'a> {
@@ -113,15 +112,14 @@ impl<'a> Uninstall<'a> {
             self.leases.push(Query::new(lease("kube-system", manager)));
         }
         if is_last || self.plan.action == Some(Action::Release) {
-            // AKS and its like take this one too.
-            let locker = self.held(&lease("kube-system", LOCKER)).await;
+            let held = self.held(&locker::address()).await;
             if self
                 .report
                 .errors
-                .keep(locker)
-                .is_some_and(|held| held.is_none_or(|it| it.holder_identity.as_deref() == Some(manager)))
+                .keep(held)
+                .is_some_and(|held| !held.as_ref().is_some_and(locker::is_anothers))
             {
-                self.leases.push(Query::new(lease("kube-system", LOCKER)));
+                self.leases.push(Query::new(locker::address()));
             }
         }
         let queries = self.plan.queries.iter().chain(&self.leases);

@@ -116,6 +116,7 @@ impl Uninstall<'_> {
         self.note_what_is_held();
         (self.progress)(Note::Working, "removing the components");
         // The Leases go first, since only the Deployment tells a later run that they are ours.
+        self.remove_locker().await;
         let queries = self.leases.iter().chain(&self.plan.queries).cloned().collect();
         let (namespace, held) = (self.options.namespace.clone(), self.plan.held.clone());
         self.remove(queries, |found| found.belongs_to(&namespace) && found.reason_to_hold(&held).is_none())

@@ -194,6 +194,26 @@ async fn nothing_is_released_while_a_provider_that_no_pod_shows_stands_by() -> R
 }
 
 #[tokio::test]
+async fn the_shared_lease_stays_if_aks_takes_it_meanwhile() -> Result {
+    let (world, _machinery, manager) = serving("").await?;
+    let lease = "-n kube-system lease aks-managed-resource-locker";
+    let aks = async {
+        eventually("the uninstall has begun", async || {
+            let replicas =
+                format!("get -n lazuli-system deployment {MANAGER} -o jsonpath={{.spec.replicas}}");
+            (kubectl(&world, &replicas).await? == "0").then_some(()).context("it has not")
+        })
+        .await?;
+        kubectl(&world, &format!(r#"patch {lease} --patch={{"spec":{{"holderIdentity":"aks"}}}}"#)).await?;
+        manager.terminate().await.map(drop)
+    };
+    let (said, ()) = tokio::try_join!(world.lazuli_line("uninstall --silent --load-balancers=keep"), aks)?;
+    said.exited(0)?.saying(&["kept       Lease kube-system/aks-managed-resource-locker"])?;
+    assert_eq!(kubectl(&world, &format!("get {lease} -o jsonpath={{.spec.holderIdentity}}")).await?, "aks");
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_broken_cluster_gets_each_cause_once_and_every_independent_step() -> Result {
     let mut world = World::start().await?;
     let _machinery = world.start_machinery().await?;
