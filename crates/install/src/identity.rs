@@ -27,13 +27,25 @@ pub fn machine_of(node: &Node) -> Option<MachineId> {
 /// An error if the cluster has machines, and the configuration is about none of them.
 pub fn check_same_cluster(nodes: &[Node], config: &CloudConfig) -> Result<()> {
     let home = config.cluster_group();
-    let belongs = |node: &Node| {
+    require_a_node(nodes, &home, |node, group| {
         let named = node.labels().get(labels::RESOURCE_GROUP);
-        machine_of(node).is_some_and(|machine| {
-            machine.group() == home
-                || named.is_some_and(|name| machine.group() == ResourceId::group(home.subscription(), name))
-        })
-    };
+        *group == home || named.is_some_and(|name| *group == ResourceId::group(home.subscription(), name))
+    })
+}
+
+/// The same, before anything is deleted. A Node that names its own resource group fits every configuration
+/// of its subscription, and so proves nothing.
+pub fn prove_same_cluster(nodes: &[Node], config: &CloudConfig) -> Result<()> {
+    let home = config.cluster_group();
+    require_a_node(nodes, &home, |_, group| *group == home)
+}
+
+fn require_a_node(
+    nodes: &[Node],
+    home: &ResourceId,
+    fits: impl Fn(&Node, &ResourceId) -> bool,
+) -> Result<()> {
+    let belongs = |node: &Node| machine_of(node).is_some_and(|machine| fits(node, &machine.group()));
     let ids = nodes.iter().filter_map(|node| node.spec.as_ref()?.provider_id.as_deref());
     match ids.into_iter().find(|id| !id.is_empty()).filter(|_| !nodes.iter().any(belongs)) {
         None => Ok(()),

@@ -11,7 +11,7 @@ use lazuli_azure::{CloudConfig, ResourceId};
 use lazuli_error::{Error, Errors, Kind, Result, Subject};
 use lazuli_install::{
     Provider, Writer,
-    identity::{bears_uid, check_same_cluster, nodes},
+    identity::{bears_uid, nodes, prove_same_cluster},
     read_cloud_config, some_of,
 };
 use lazuli_load_balancer::{Phase, Reconciler, Report, Settings, read_cluster};
@@ -145,7 +145,7 @@ impl Azure {
             Evidence::For { unfound: BTreeSet::new() }
         } else if self.holdings.iter().any(|(uid, held)| bears_uid(held, uid)) {
             Evidence::For { unfound: services.iter().filter(is_unfound).map(|it| it.uid.clone()).collect() }
-        } else if has_addresses(services) || check_same_cluster(&nodes(client).await?, &self.config).is_err()
+        } else if has_addresses(services) || prove_same_cluster(&nodes(client).await?, &self.config).is_err()
         {
             Evidence::Against
         } else {

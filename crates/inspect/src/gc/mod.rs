@@ -9,7 +9,7 @@ use lazuli_azure::ResourceId;
 use lazuli_error::{Error, Errors, Kind, Result, Subject};
 use lazuli_install::{
     Writer,
-    identity::{bears_uid, check_same_cluster, nodes},
+    identity::{bears_uid, nodes, prove_same_cluster},
     interrupted, some_of,
 };
 use lazuli_load_balancer::{self as load_balancer, Cluster, Reconciler};
@@ -117,7 +117,7 @@ impl Inspector {
         let doubt = if let Some(own) = self.setup.other_name() {
             let message = format!("this cluster is called {own}, so what bears the name {name} is another's");
             Some(refusal(message).with_code("OtherCluster").with_advice("Use that cluster's kubeconfig."))
-        } else if let Err(error) = check_same_cluster(&nodes, &self.config) {
+        } else if let Err(error) = prove_same_cluster(&nodes, &self.config) {
             Some(error)
         } else if recognised == 0 && served.peek().is_some() {
             let message =
