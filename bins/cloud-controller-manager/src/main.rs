@@ -35,7 +35,7 @@ async fn run(flags: &Flags, process: &Process) -> Result<()> {
 
     let locker = Locker::start(flags.accounts.client(&cluster, "azure-cloud-provider")?, PROGRAM);
     let leading = flags.leader.lead(PROGRAM, cluster.client()?, process, async |leadership| {
-        let gate = write_gate(leadership, locker.clone());
+        let gate = write_gate(move || leadership.check(), locker.clone());
         configuration.run(async |config| controllers.run(config, gate.clone()).await).await
     });
     let outcome = leading.await;

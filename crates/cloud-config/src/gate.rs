@@ -3,18 +3,21 @@
 use std::sync::Arc;
 
 use lazuli_azure::{Permit, WriteGate, WritePermit};
-use lazuli_runtime::{Hold, Leadership, Locker};
+use lazuli_error::Result;
+use lazuli_runtime::{Hold, Locker};
 
-/// Lets a write through only while this process leads and has the Lease that it shares with AKS.
+/// Lets a write through only while `check` passes, such as that for leadership, and this process has the Lease
+/// that it shares with AKS.
 /// That Lease stays ours until the write's operation has ended, or for a whole term if nobody waits for that.
-pub fn write_gate(leadership: Leadership, locker: Locker) -> WriteGate {
+pub fn write_gate(check: impl Fn() -> Result<()> + Send + Sync + 'static, locker: Locker) -> WriteGate {
+    let check = Arc::new(check);
     Arc::new(move || {
-        let (leadership, locker) = (leadership.clone(), locker.clone());
+        let (check, locker) = (check.clone(), locker.clone());
         Box::pin(async move {
-            leadership.check()?;
+            check()?;
             let hold = locker.hold().await?;
-            // Taking the Lease may have outlasted our term.
-            leadership.check()?;
+            // Taking the Lease takes time, and may have outlasted a leader's term.
+            check()?;
             Ok(Box::new(Turn(hold)) as WritePermit)
         })
     })

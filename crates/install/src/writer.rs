@@ -1,23 +1,16 @@
 //! Writing to Azure from a workstation, in turn with AKS as the controller manager does.
 
-use std::sync::Arc;
-
 use kube::Client;
-use lazuli_azure::{Arm, CloudConfig, Options, Permit, WriteGate, WritePermit};
+use lazuli_azure::{Arm, CloudConfig, Options};
+use lazuli_cloud_config::write_gate;
 use lazuli_error::Result;
-use lazuli_runtime::{Hold, Locker};
+use lazuli_runtime::Locker;
 
 /// A client for Azure whose writes hold the Lease that is shared with AKS. End with [`finish`](Self::finish).
 pub struct Writer {
     arm: Arm,
     locker: Locker,
 }
-
-struct Turn {
-    _hold: Hold,
-}
-
-impl Permit for Turn {}
 
 impl Writer {
     /// `check` is asked just before each write is sent, and its error fails that write. Nothing is sent yet.
@@ -27,15 +20,7 @@ impl Writer {
         check: impl Fn() -> Result<()> + Send + Sync + 'static,
     ) -> Result<Self> {
         let locker = Locker::start(client.clone(), "lazuli");
-        let shared = (locker.clone(), Arc::new(check));
-        let gate: WriteGate = Arc::new(move || {
-            let (locker, check) = shared.clone();
-            Box::pin(async move {
-                let _hold = locker.hold().await?;
-                check()?;
-                Ok(Box::new(Turn { _hold }) as WritePermit)
-            })
-        });
+        let gate = write_gate(check, locker.clone());
         let options = Options { write_gate: Some(gate), ..Options::default() };
         Ok(Self { arm: Arm::connect_from_workstation(config, options).await?, locker })
     }
@@ -45,7 +30,7 @@ impl Writer {
         self.arm.clone()
     }
 
-    /// Gives the Lease back, once every write has ended or been dropped.
+    /// Gives the Lease back, unless a write was dropped while its operation may still run.
     pub async fn finish(&self) -> Result<()> {
         self.locker.release().await
     }

@@ -35,24 +35,23 @@ pub(crate) async fn kubectl(world: &World, line: &str) -> Result<String> {
     world.plane.kubectl(&line.split_whitespace().collect::<Vec<_>>()).await
 }
 
-/// Presses Ctrl-C during a command's first write to Azure, for which it must hold the Lease that is shared with
-/// AKS, and which it must then give back. Returns what it printed.
+/// Stops a command during its first write to Azure, for which it must hold the Lease that is shared with AKS,
+/// and keep it, as the operation may go on. Returns what it printed.
 pub(crate) async fn interrupt_while_writing(world: &World, line: &str, signal: Signal) -> Result<String> {
-    let holder = "get -n kube-system lease aks-managed-resource-locker -o jsonpath={.spec.holderIdentity}";
-    // A controller manager that was stopped before it saw a write end would keep the Lease by its mark.
-    let mark = "lazuli.io/used-by-cloud-controller-manager";
-    kubectl(world, &format!("annotate -n kube-system lease aks-managed-resource-locker {mark}-")).await?;
+    let lease = "get -n kube-system lease aks-managed-resource-locker -o jsonpath={.spec.holderIdentity}{.metadata.annotations}";
     let stall = world.sim.inject(Fault::delay(Duration::from_secs(3600)).writes());
     let command = Process::start(world.lazuli_command(&line.split(' ').collect::<Vec<_>>())?.as_std_mut())?;
     let writes = async || (stall.fired() > 0).then_some(()).context("it has not");
     command.while_running(eventually("it writes", writes)).await?;
-    let during = kubectl(world, holder).await?;
+    let during = kubectl(world, lease).await?;
     command.signal(signal)?;
     let (code, log) = (command.exited().await?.code(), command.log()?);
     stall.lift();
-    let after = kubectl(world, holder).await?;
+    let after = kubectl(world, lease).await?;
     ensure!(
-        !during.is_empty() && after.is_empty(),
+        during.starts_with("cloud-controller-manager")
+            && during.contains("used-by-lazuli")
+            && after == during,
         "the Lease was held by {during:?}, then {after:?}:\n{log}"
     );
     ensure!(code == Some(1) && log.contains("interrupted"), "{log}");

@@ -56,8 +56,8 @@ impl Sentry {
             if !state.has_refused {
                 return Ok(());
             }
-            // This kind does not pass by itself, so the release gives up its plan.
-            Err(Error::new(Kind::Blocked, Subject::Caller, "a Service was created or edited meanwhile")
+            // This kind neither passes by itself nor blames one orphan, so the release gives up its plan at once.
+            Err(Error::new(Kind::Denied, Subject::Caller, "a Service was created or edited meanwhile")
                 .with_advice("Run this again."))
         }
     }

@@ -136,7 +136,10 @@ impl Shared {
     async fn take(&self, state: &mut State) -> Result<()> {
         let started = Instant::now();
         let mut lease = self.record.read().await?;
-        if let Some((other, until)) = holder(&lease).filter(|holder| *holder != IDENTITY).zip(expiry(&lease))
+        // The Go provider has our identity and leaves no mark. Only its successor may take the Lease from it.
+        let is_ours =
+            |holder: &str| holder == IDENTITY && (self.mark.ends_with(IDENTITY) || is_marked(&lease));
+        if let Some((other, until)) = holder(&lease).filter(|holder| !is_ours(holder)).zip(expiry(&lease))
             && Timestamp::now() < until
         {
             let subject = &self.record.subject;

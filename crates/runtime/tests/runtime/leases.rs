@@ -158,6 +158,15 @@ async fn the_locker_is_shared_by_our_writes_and_yields_to_another_holder() -> Re
     drop(hold);
     released().await?;
 
+    // The Go provider has the same identity and leaves no mark. A command waits for it, and its successor does not.
+    let go = json!({ "holderIdentity": "cloud-controller-manager", "leaseDurationSeconds": 900, "renewTime": MicroTime(Timestamp::now()) });
+    put(&leases, LOCKER, go).await?;
+    let waiting = Locker::start(client.clone(), "command").hold().await.err();
+    assert_eq!(waiting.map(|error| error.kind()), Some(Kind::Busy));
+    let successor = Locker::start(client.clone(), "cloud-controller-manager");
+    drop(successor.hold().await?);
+    released().await?;
+
     let aks = |seconds| json!({ "holderIdentity": "aks", "leaseDurationSeconds": seconds, "renewTime": MicroTime(Timestamp::now()) });
     put(&leases, LOCKER, aks(900)).await?;
     let busy = locker.hold().await.err().context("it was taken from its holder")?;

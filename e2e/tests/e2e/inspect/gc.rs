@@ -28,6 +28,8 @@ async fn only_confirmed_orphans_are_released() -> Result {
     assert!(log.contains(&format!("not released {x}")), "{log}");
 
     run(&world, &format!("gc --silent {x}")).await?.exited(0)?.saying(&[&format!("released {x}")])?;
+    let lease = kubectl(&world, "get -n kube-system lease aks-managed-resource-locker -o json").await?;
+    assert!(!lease.contains("used-by-lazuli"), "{lease}");
     let after = world.inventory();
     assert_eq!((after.public_ips.len(), after.rules.len()), (6, 6));
     assert!(
@@ -72,9 +74,11 @@ async fn an_emptied_or_another_cluster_releases_nothing() -> Result {
     kubectl(&world, "-n kube-system delete deployment cloud-controller-manager").await?;
 
     kubectl(&world, "delete nodes --all").await?;
-    let elsewhere =
-        "azure:///subscriptions/s/resourceGroups/elsewhere/providers/Microsoft.Compute/virtualMachines/vm";
-    world.plane.create(&lazuli_testbed::node("vm", Some(elsewhere), &[])).await?;
+    let subscription = world.config["subscriptionId"].as_str().context("there is no subscription")?;
+    let group = format!("/subscriptions/{subscription}/resourceGroups/elsewhere");
+    let elsewhere = format!("azure://{group}/providers/Microsoft.Compute/virtualMachines/vm");
+    world.plane.create(&lazuli_testbed::node("vm", Some(&elsewhere), &[])).await?;
+    kubectl(&world, "label node vm kubernetes.azure.com/resource-group=elsewhere").await?;
     run(&world, "gc --silent --force").await?.exited(1)?.saying(&["no Node runs in"])?;
     assert_eq!(world.sim.writes(), 0);
 
