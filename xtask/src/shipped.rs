@@ -2,7 +2,7 @@
 
 use std::{env, path::PathBuf, process::Command};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::workspace::{self, Workspace, cargo, output};
 
@@ -19,12 +19,18 @@ pub(crate) fn build(workspace: &Workspace, names: &[&str]) -> Result<PathBuf> {
 }
 
 pub(crate) fn cargo_build() -> Result<Command> {
+    let glibc = output(Command::new("getconf").arg("GNU_LIBC_VERSION"))?;
+    ensure!(
+        glibc.as_str() >= "glibc 2.34",
+        "a static binary of {} cannot look up names in an empty image. Build with glibc 2.34 or later",
+        glibc.trim_end()
+    );
     let mut flags = env::var("RUSTFLAGS").unwrap_or_default() + " -C target-feature=+crt-static";
     // Only here is Rust's linker lld, which can fold equal functions and pack relocations.
     if env::consts::ARCH == "x86_64" {
         flags += " -C link-arg=-Wl,--icf=all";
         // An older glibc cannot unpack them, and the program would crash as it starts.
-        if output(Command::new("getconf").arg("GNU_LIBC_VERSION"))?.as_str() >= "glibc 2.36" {
+        if glibc.as_str() >= "glibc 2.36" {
             flags += ",-z,pack-relative-relocs";
         }
     }
