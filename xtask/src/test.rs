@@ -50,16 +50,17 @@ pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<()> {
 }
 
 /// Cargo runs one test binary at a time and a test holds one control plane, so this limits those too.
+/// Such tests mostly wait, so two share a core.
 fn tests_at_once(cores: usize, meminfo: &str) -> usize {
     let available = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.strip_suffix("kB"));
     let kib = available.and_then(|kib| kib.trim().parse::<usize>().ok());
-    kib.map_or(cores, |kib| (kib / KIB_PER_TEST).clamp(1, cores))
+    kib.map_or(cores, |kib| (kib / KIB_PER_TEST).clamp(1, 2 * cores))
 }
 
 #[test]
 fn cores_and_memory_both_limit_the_tests_at_once() {
     let with = |kib: u32| format!("MemTotal: 99999999 kB\nMemAvailable:   {kib} kB\n");
-    assert_eq!(tests_at_once(2, &with(24_000_000)), 2);
+    assert_eq!(tests_at_once(2, &with(24_000_000)), 4);
     assert_eq!(tests_at_once(16, &with(3_500_000)), 3);
     assert_eq!(tests_at_once(16, &with(500_000)), 1);
     assert_eq!(tests_at_once(4, ""), 4);
