@@ -219,16 +219,18 @@ async fn a_broken_cluster_gets_each_cause_once_and_every_independent_step() -> R
     let _machinery = world.start_machinery().await?;
     world.lazuli_line(&format!("install --cluster-name=kubernetes {ALL}")).await?.exited(0)?;
 
-    // This user may not list Services, nor delete ClusterRoles.
+    // This user may not list Services or admission policies, nor delete ClusterRoles.
     let any = ["get", "list", "patch", "delete"];
     let core = ["namespaces", "nodes", "pods", "secrets", "serviceaccounts", "endpoints"];
     let mut rules = vec![rule("", &core, &any), rule("rbac.authorization.k8s.io", &["*"], &["list"])];
     rules.push(rule("rbac.authorization.k8s.io", &["roles", "rolebindings", "clusterrolebindings"], &any));
-    let groups = "apps discovery.k8s.io coordination.k8s.io admissionregistration.k8s.io apiextensions.k8s.io lazuli.io";
+    let groups = "apps discovery.k8s.io coordination.k8s.io apiextensions.k8s.io lazuli.io";
     rules.extend(groups.split(' ').map(|group| rule(group, &["*"], &any)));
+    rules.push(rule("admissionregistration.k8s.io", &["validatingadmissionpolicybindings"], &any));
     let user = world.plane.service_account("default", "operator", &rules).await?;
     let line = format!("uninstall --silent --kubeconfig={}", user.kubeconfig().display());
     let said = failed_once(world.lazuli_line(&line).await?, r#"cannot list resource "services""#)?;
+    let said = failed_once(said, r#"cannot list resource "validatingadmissionpolicies""#)?;
     failed_once(said, r#"cannot delete resource "clusterroles""#)?.exited(1)?.saying(&[
         "removed    DaemonSet lazuli-system/cloud-node-manager",
         "removed    CustomResourceDefinition",
@@ -236,7 +238,8 @@ async fn a_broken_cluster_gets_each_cause_once_and_every_independent_step() -> R
         "remains    ClusterRole lazuli:lazuli-system:service-proxy",
         "remains    Namespace",
     ])?;
-    failed_once(world.lazuli_line(&format!("{line} --ignore-errors")).await?, "cannot list")?.exited(0)?;
+    let ignoring = world.lazuli_line(&format!("{line} --ignore-errors")).await?;
+    failed_once(ignoring, r#"cannot list resource "services""#)?.exited(0)?;
 
     let held = "-n lazuli-system serviceaccount cloud-controller-manager --type=merge";
     kubectl(

@@ -118,3 +118,57 @@ pub(super) fn condition_for(intent: &Intent, state: &State) -> Option<Condition>
     }
     Some(wanted)
 }
+
+#[cfg(test)]
+mod tests {
+    use kube::{
+        Api, ResourceExt,
+        api::{Patch, PatchParams},
+    };
+    use lazuli_azure::{CloudConfig, Environment};
+    use lazuli_azure_sim::{Cluster, Simulator};
+    use lazuli_testbed::{Context, ControlPlane, Result};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_patch_reaches_no_later_service_and_takes_no_finalizer_that_is_needed_again() -> Result {
+        let plane = ControlPlane::start().await?;
+        let config = Cluster::new(&Simulator::new(Default::default()))?.cloud_config().to_string();
+        let settings = Settings::new(&CloudConfig::parse(config.as_bytes(), &Environment::default())?, "c")?;
+        let api = Api::<Service>::default_namespaced(plane.client());
+        let publish = async |service: &Service, phase| -> Result {
+            let state = State {
+                phase,
+                addresses: None,
+                balancer: None,
+                record: Default::default(),
+                warnings: vec![],
+            };
+            let patch = Seen::of(service, &settings).and_then(|seen| seen.patch(&state, None));
+            let patch = Patch::Strategic(patch.context("there is nothing to patch")?);
+            Ok(api.patch_status("web", &PatchParams::default(), &patch).await.map(drop)?)
+        };
+        let create = async || -> Result<Service> {
+            plane.kubectl(&["create", "service", "loadbalancer", "web", "--tcp=80"]).await?;
+            Ok(api.get("web").await?)
+        };
+        let retype = async |to| {
+            api.patch("web", &PatchParams::default(), &Patch::Merge(json!({ "spec": { "type": to } }))).await
+        };
+
+        let earlier = create().await?;
+        api.delete("web", &Default::default()).await?;
+        let later = create().await?;
+        assert!(publish(&earlier, Phase::Ready).await.is_err());
+        publish(&later, Phase::Ready).await?;
+
+        let releasing = retype("NodePort").await?;
+        retype("LoadBalancer").await?;
+        assert!(publish(&releasing, Phase::Released).await.is_err());
+        assert_eq!(api.get("web").await?.finalizers(), [FINALIZER]);
+        publish(&retype("NodePort").await?, Phase::Released).await?;
+        assert!(api.get("web").await?.finalizers().is_empty());
+        Ok(())
+    }
+}

@@ -255,3 +255,23 @@ async fn a_basic_load_balancer_is_reported_and_never_deleted() {
     rig.until(|rig| !rig.exists("web")).await;
     assert_eq!(rig.writes(), [""; 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_public_ip_of_another_clusters_service_of_the_same_name_is_not_ours() {
+    let mut rig = Rig::new().await;
+    let theirs = ["web", "gone"].map(|name| {
+        let id = rig.fixture.add_public_ip(&format!("neighbour-{name}")).unwrap();
+        let tags =
+            json!({ "k8s-azure-cluster-name": "neighbour", "k8s-azure-service": format!("default/{name}") });
+        rig.sim.edit(&id, |ip| ip["tags"] = tags).unwrap();
+        id
+    });
+    rig.settle().await;
+    let before = theirs.each_ref().map(|id| rig.sim.get(id));
+
+    rig.serve([service("web")]).await;
+    assert_eq!(rig.report.orphans, Some(vec![]));
+    rig.delete("web");
+    rig.until(|rig| rig.services.is_empty() && rig.is_at_rest()).await;
+    assert_eq!(theirs.each_ref().map(|id| rig.sim.get(id)), before);
+}
