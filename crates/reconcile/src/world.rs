@@ -65,6 +65,11 @@ impl<S: Ord + Clone, R> World<S, R> {
         self.ledger.is_settled(resource)
     }
 
+    /// Whether a write of ours to this very resource is in flight, or has an outcome not yet read.
+    pub fn is_being_written(&self, resource: &ResourceId) -> bool {
+        self.ledger.is_being_written(resource)
+    }
+
     /// Whether a write to `resource` for this party is in flight, or has an outcome not yet read.
     pub fn is_changing_for(&self, resource: &ResourceId, party: &str) -> bool {
         self.ledger.is_changing_for(resource, party)

@@ -114,6 +114,12 @@ impl Share<'_, '_> {
             return true;
         }
 
+        // Rules follow their frontend to its new address, so only its own Service knows when that is safe.
+        let is_anothers = |name: &Name| !owner.owns(name) && self.slot.fronts.contains_key(name);
+        if wanted.frontends.keys().any(is_anothers) {
+            owner.unserved(Stop::Waiting("another Service to move to the address that they share"));
+            return false;
+        }
         owner.unserved(Stop::Unsure);
         if security.is_refused || !missing.clone().all(|half| self.is_attachable(half)) {
             return false;

@@ -94,8 +94,11 @@ impl<'a, 'b> Resolver<'a, 'b> {
                 (None, Some(ip)) => self.public_frontend(owner, slot, side, ip),
                 (None, None) => self.private_frontend(owner, slot, spec, side)?,
             };
-            let address =
-                if let Some(IpChoice::Existing(ip)) = ip { ip.address } else { frontend.private_address() };
+            let address = match ip {
+                // Security entries for an address that is on its way out would outlive all proof of whose they are.
+                Some(IpChoice::Existing(ip)) => ip.address.filter(|_| !self.view.may_be_going(ip)),
+                _ => frontend.private_address(),
+            };
             let pool = self.pool(owner, slot, spec, side);
             let rules = side.rules.iter().map(|rule| Rule {
                 name: rule.name.clone(),

@@ -219,6 +219,12 @@ impl<'a> View<'a> {
         })
     }
 
+    /// Whether a public IP is being deleted, or may be by a write of ours.
+    pub(super) fn may_be_going(&self, ip: &PublicIp) -> bool {
+        ip.document.state == ProvisioningState::Deleting
+            || (self.sight.world.is_being_written(ip.id()) && self.front_of(ip).is_none())
+    }
+
     pub(super) fn slot_holding(&self, ip: &PublicIp) -> Option<&Slot<'a>> {
         let holder = ip.holder.as_ref()?;
         self.slots.iter().find(|slot| slot.id().contains(holder))

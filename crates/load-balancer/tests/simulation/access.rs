@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::{
     foreign::{add_child, security_rule},
     oracle::{NEIGHBOUR, STRANGER},
-    rig::{MINUTE, Rig},
+    rig::{MINUTE, Rig, SECOND},
     service::*,
 };
 
@@ -233,4 +233,36 @@ async fn without_a_security_group_only_services_that_need_one_fail() {
             && rig.is_ready("own-rules")
             && rig.azure().served(&rig.prefix("closed")).is_empty()
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_neighbour_on_its_next_address_does_not_move_a_restricted_service_ahead_of_its_entries() {
+    let mut rig = Rig::new().await;
+    let (shared, closed) = (rig.user_ip("shared"), || service("closed").only_for("192.0.2.0/24"));
+    rig.serve([closed()]).await;
+    let prefix = rig.prefix("closed");
+    rig.check = Some(Box::new(move |rig| assert_closed(rig, &prefix)));
+    rig.sim.inject(Fault::delay(SECOND * 5).writes().path("networkSecurityGroups"));
+    rig.serve([closed().with(IP_NAME, "shared"), service("open").ports(&[81]).with(IP_NAME, "shared")]).await;
+    assert_eq!([rig.address("closed"), rig.address("open")], [shared; 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_address_that_is_being_deleted_gets_no_entries() {
+    for crashes in [false, true] {
+        let mut rig = Rig::new().await;
+        rig.serve([service("web")]).await;
+        let old = rig.address("web");
+        rig.apply(service("web").internal());
+        while !rig.writes().iter().any(|write| write.starts_with("DELETE publicIPAddresses")) {
+            assert!(rig.sim.elapsed() < MINUTE);
+            rig.run_for(SECOND / 10).await;
+        }
+        if crashes {
+            rig.restart().await;
+        }
+        rig.serve([service("web")]).await;
+        assert_ne!(rig.address("web"), old);
+        assert!(!rig.azure().admits(STRANGER, old, 80), "{}", rig.azure());
+    }
 }

@@ -136,7 +136,9 @@ impl History {
             *switch = dice.bool();
         }
         unknown.lists_miss_new_for = SECOND * dice.choice([0, 0, 5]).unwrap();
+        let (unverified, latencies) = (settings.unverified.clone(), settings.latencies);
         let mut rig = Rig::with(config, settings).await;
+        tracing::info!(?latencies, ?unverified, config = %rig.config["loadBalancerBackendPoolConfigurationType"]);
         rig.user_ip("shared");
         // Another cluster's entry, in the rule that ours will want for port 100.
         let name = "k8s-azure-lb_allow_IPv4_e36eb68201eda9f27111e10e735a6d8d";
@@ -212,7 +214,13 @@ impl History {
             Event::Wait(tenths) => self.rig.run_for(SECOND / 10 * tenths.into()).await,
             Event::Fault(kind) => self.inject(kind),
             Event::Tamper(kind) => self.tamper(kind),
-            Event::Restart if !self.rig.is_mourning() => self.rig.restart().await,
+            Event::Restart if !self.rig.is_mourning() => {
+                self.rig.restart().await;
+                // Only the process that made a resource knows to look for it while lists do not show it.
+                let mut lag = Default::default();
+                self.rig.sim.configure(|settings| lag = settings.unverified.lists_miss_new_for);
+                tokio::time::sleep(lag).await;
+            }
             _ => {}
         }
         self.rig.run_for(SECOND / 100).await;
