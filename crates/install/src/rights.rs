@@ -68,7 +68,7 @@ fn controller_manager() -> Vec<Right> {
     ];
     // The Go provider's Leases, so that the two never write at once.
     rights.extend(lease(SYSTEM, Component::ControllerManager.name(), "leader election"));
-    let [locker, _] = lease(SYSTEM, "aks-managed-resource-locker", "the lock around writes to Azure");
+    let [locker, _] = lease(SYSTEM, lazuli_runtime::Locker::LEASE, "the lock around writes to Azure");
     rights.push(locker);
     rights
 }

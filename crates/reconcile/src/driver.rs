@@ -257,7 +257,8 @@ impl<C: Cloud> Loop<C> {
                     queued.entry(lock.resource.clone()).or_insert(write.lane);
                 }
             }
-            // The wait for a batch starts once the previous one is over. Writes that merely lock its target do not restart it.
+            // The wait for a batch starts once the previous one is over.
+            // Writes that merely lock its target do not restart it.
             let since = if self.world.ledger.is_being_written(&write.target) { now } else { since };
             self.waiting.insert(write.target, since);
         }

@@ -93,12 +93,13 @@ impl<S: Ord + Clone> Ledger<S> {
     pub(crate) fn begin<C>(&mut self, id: u64, write: &Write<S, C>) {
         self.parties.extend(write.parties.iter().map(|party| party.id.clone()));
         for lock in &write.locks {
-            let parties = write.parties.iter().filter(|_| lock.resource == write.target);
+            let is_target = lock.resource == write.target;
+            let parties = write.parties.iter().filter(|_| is_target);
             self.holds.entry(lock.resource.clone()).or_default().push(Hold {
                 write: id,
                 source: lock.source.clone(),
                 exclusive: lock.exclusive,
-                is_target: lock.resource == write.target,
+                is_target,
                 ended: None,
                 parties: parties.map(|party| party.id.clone()).collect(),
             });

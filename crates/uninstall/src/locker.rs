@@ -7,6 +7,7 @@ use kube::{
 };
 use lazuli_error::{Kind, Result};
 use lazuli_install::{Address, Component};
+use lazuli_runtime::Locker;
 
 use crate::{
     Fate, Item, Uninstall,
@@ -17,7 +18,7 @@ use crate::{
 const NAMESPACE: &str = "kube-system";
 
 pub(crate) fn address() -> Address {
-    lease(NAMESPACE, "aks-managed-resource-locker")
+    lease(NAMESPACE, Locker::LEASE)
 }
 
 pub(crate) fn is_anothers(spec: &LeaseSpec) -> bool {

@@ -67,6 +67,9 @@ struct State {
 }
 
 impl Locker {
+    /// The Lease's name, in `kube-system`.
+    pub const LEASE: &str = NAME;
+
     /// Sends no request until the first [`hold`](Self::hold). A process takes the place of an earlier one
     /// of the same `program`.
     pub fn start(client: Client, program: &str) -> Self {
